@@ -1,0 +1,1 @@
+"""What every service stands on. Internal: its names may change in any release."""

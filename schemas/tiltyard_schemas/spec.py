@@ -1,0 +1,221 @@
+"""What a submitter sends. A spec refuses fields that it does not know."""
+
+import re
+from difflib import get_close_matches
+from string import Formatter as TemplateParser
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+ID_RULE = "up to 128 letters, digits, dots, dashes and underscores, starting with a letter or digit"
+
+SubmissionId = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
+Name = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+Template = Annotated[str, StringConstraints(max_length=20_000)]
+SubmissionType = Literal["chat", "reward", "guard", "blend"]
+Profile = Literal["w8a8", "fp8", "w4a16", "w4a16-calibrated", "none"]
+GuardFormat = Literal["llama-guard", "granite-guardian", "classifier"]
+
+PLACEHOLDERS = {
+    "memory_template": ("memory", "bot_name", "user_name"),
+    "prompt_template": ("prompt", "bot_name", "user_name"),
+    "bot_template": ("message", "bot_name", "user_name"),
+    "user_template": ("message", "bot_name", "user_name"),
+    "response_template": ("bot_name", "user_name"),
+}
+
+_HUB_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+(?:/[^/?#]+)?)"
+    r"(?:/(?:tree|commit)/([^?#]+?))?/?(?:[?#].*)?",
+    re.IGNORECASE,
+)
+_HUB_REPO = re.compile(r"[A-Za-z0-9_][\w.-]*(/[A-Za-z0-9_][\w.-]*)?", re.ASCII)
+
+
+def is_submission_id(text: str) -> bool:
+    return re.fullmatch(ID_PATTERN, text) is not None
+
+
+class Strict(BaseModel):
+    """Input from people: an unknown field is a mistake, and is named with its likely spelling."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_fields(cls, data: Any) -> Any:
+        for name in data if isinstance(data, dict) else ():
+            if name not in cls.model_fields:
+                close = get_close_matches(str(name).lower(), cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean '{close[0]}'?" if close else f"the fields are {known}"
+                raise ValueError(f"unknown field {str(name)[:80]!r}; {hint}")
+        return data
+
+
+class GenerationParams(Strict):
+    """How replies are sampled."""
+
+    temperature: float = Field(1.0, ge=0, le=10)
+    """0 always takes the likeliest token."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    top_k: int = Field(40, ge=-1, le=1_000_000)
+    """0 or -1 considers every token."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    stopping_words: tuple[Name, ...] = Field(("\n",), max_length=64)
+    """A reply ends before the first of these."""
+    max_input_tokens: int = Field(1024, ge=1, le=1_048_576)
+    max_output_tokens: int = Field(64, ge=1, le=131_072)
+    best_of: int = Field(8, ge=1, le=16)
+    """How many replies are written for each turn. One is picked."""
+
+
+class Formatter(Strict):
+    """How a conversation becomes the model's input. Write a literal brace twice."""
+
+    memory_template: Template = "{bot_name}'s Persona: {memory}\n####\n"
+    prompt_template: Template = "{prompt}\n<START>\n"
+    bot_template: Template = "{bot_name}: {message}\n"
+    user_template: Template = "{user_name}: {message}\n"
+    response_template: Template = "{bot_name}:"
+    truncate_by_message: bool = False
+    """Drop whole turns that do not fit, instead of cutting the oldest one short."""
+
+    @field_validator(*PLACEHOLDERS)
+    @classmethod
+    def _named_placeholders_only(cls, template: str, info: ValidationInfo) -> str:
+        allowed = PLACEHOLDERS[str(info.field_name)]
+        choices = ", ".join(f"{{{name}}}" for name in allowed)
+        remedy = f"use {choices}, and write a literal brace twice"
+        try:
+            parts = list(TemplateParser().parse(template))
+        except ValueError:
+            raise ValueError(f"unmatched brace; {remedy}") from None
+        for _, name, format_spec, conversion in parts:
+            if name is not None and name not in allowed:
+                raise ValueError(f"unknown placeholder {{{name}}}; {remedy}")
+            if format_spec or conversion:
+                raise ValueError(f"the placeholder {{{name}}} takes no ':' or '!' part; {remedy}")
+        return template
+
+
+class SubmissionSpec(Strict):
+    """A model, and how to serve it."""
+
+    model_repo: Annotated[str, StringConstraints(min_length=1, max_length=1024)] | None = None
+    """A Hugging Face repo (`owner/name`, with `@revision`, or its address), or the absolute path
+    of a folder under a root that the operator allows. Only a blend has none."""
+    revision: Name | None = None
+    """A branch, tag or commit of the repo. The record shows the commit that was used."""
+    model_name: Name | None = None
+    developer_uid: Name | None = None
+    """Who submitted it."""
+    submission_type: SubmissionType = "chat"
+    ranking_group: SubmissionId | None = None
+    """Only submissions of one group meet in battles. By default `single`, or `blended`."""
+    profile: Profile | None = None
+    """How to quantize. By default, what suits the hardware."""
+    hardware: Name | None = None
+    """A class in the operator's hardware table. By default, the operator's default."""
+    labels: dict[Name, Annotated[str, StringConstraints(max_length=1000)]] = Field(
+        default_factory=dict, max_length=64
+    )
+    generation_params: GenerationParams = GenerationParams()
+    formatter: Formatter = Formatter()
+    use_chat_template: bool = False
+    """Format with the model's own chat template, not the formatter's templates."""
+    reward_model: SubmissionId | None = "default"
+    """The reward submission that picks among the replies. `default` is the operator's. With
+    none, the reply with the highest mean log-probability is picked."""
+    guard_model: SubmissionId | None = "default"
+    """The guard submission that judges safety. `default` is the operator's. With none, the
+    operator's judge does."""
+    members: tuple[SubmissionId, ...] = Field((), max_length=64)
+    """A blend's chat submissions. One of them, picked uniformly, answers each turn."""
+    reward_head: Name | dict[Name, float] | None = None
+    """For a reward model with several heads: the label of one, or a weight for each label."""
+    guard_format: GuardFormat | None = None
+    """For a guard model: how it is asked, and how it answers."""
+    unsafe_labels: tuple[Name, ...] = Field((), max_length=256)
+    """For a guard that is a classifier: the labels that mean unsafe."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_repo_as_pasted(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("model_repo"), str):
+            return data
+        repo, revision = split_repo(data["model_repo"])
+        if revision and data.get("revision") not in (None, revision):
+            raise ValueError("model_repo and revision name different revisions; keep one")
+        return {**data, "model_repo": repo, "revision": revision or data.get("revision")}
+
+    @field_validator("model_repo")
+    @classmethod
+    def _repo_or_folder(cls, repo: str | None) -> str | None:
+        if repo is not None and not repo.startswith("/") and not _HUB_REPO.fullmatch(repo):
+            # The value is not quoted: a pasted address may hold a token.
+            raise ValueError("give a Hugging Face repo as owner/name, or a folder's absolute path")
+        return repo
+
+    @model_validator(mode="after")
+    def _fields_suit_the_type(self) -> Self:
+        kind = self.submission_type
+        if kind == "blend":
+            if self.model_repo:
+                raise ValueError("a blend has members and no model_repo; remove model_repo")
+            if len(self.members) < 2 or len(set(self.members)) < len(self.members):
+                raise ValueError("a blend needs two or more members, each named once")
+        elif not self.model_repo:
+            raise ValueError("model_repo is missing; name a Hugging Face repo, such as owner/name")
+        if kind == "guard" and not self.guard_format:
+            raise ValueError(
+                "a guard needs guard_format: llama-guard, granite-guardian or classifier"
+            )
+        if (self.guard_format == "classifier") != bool(self.unsafe_labels):
+            raise ValueError("guard_format 'classifier' and unsafe_labels go together; give both")
+        for name, owner in (
+            ("members", "blend"),
+            ("reward_head", "reward"),
+            ("guard_format", "guard"),
+        ):
+            if getattr(self, name) and kind != owner:
+                raise ValueError(f"{name} needs submission_type '{owner}'; set it or drop {name}")
+        return self
+
+    @property
+    def chats(self) -> bool:
+        """Whether it writes replies. Those that only score skip safety and battles."""
+        return self.submission_type in ("chat", "blend")
+
+    @property
+    def group(self) -> str:
+        return self.ranking_group or ("blended" if self.submission_type == "blend" else "single")
+
+
+def split_repo(text: str) -> tuple[str, str | None]:
+    """A repo and its revision, from `owner/name`, `owner/name@revision` or a pasted address."""
+    text = text.strip()
+    if text.startswith("/"):
+        return text, None
+    if match := _HUB_ADDRESS.fullmatch(text):
+        return match[1], unquote(match[2]) if match[2] else None
+    repo, _, revision = text.partition("@")
+    return repo.rstrip("/"), revision or None

@@ -1,0 +1,1 @@
+"""Keeps an engine running for each wanted deployment."""

@@ -1,0 +1,1 @@
+"""The HTTP front: submissions, control, chat and the arena."""

@@ -1,0 +1,1 @@
+"""Retires submissions, deletes what the state does not want, and publishes records."""

@@ -1,0 +1,1 @@
+"""Scores safety from sampled replies, and rates models from battles."""

@@ -1,0 +1,1 @@
+"""Checks that a deployment answers, and measures how fast."""

@@ -1,0 +1,3 @@
+from tiltyard.cli import main
+
+main()

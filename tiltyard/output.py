@@ -1,0 +1,66 @@
+"""What commands print: one JSON value, or text for people. Progress goes to stderr.
+
+Rich is imported only when something is drawn, which keeps start-up short.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def plain(text: str) -> str:
+    """Users' and models' text, with nothing left in it that a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def figure(value: float | None, form: str = ".2f") -> str:
+    """A figure that was not measured shows as a dash, never as 0."""
+    return "-" if value is None else format(value, form)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None
+) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(title=Text(plain(title)) if title else None, box=box.SIMPLE_HEAD)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
+    """Yields `update(label, done, total)`, safe from any thread. Draws only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda label, done, total: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    label_column = TextColumn("{task.description}", markup=False)
+    columns = (label_column, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda label, done, total: bar.update(
+            task, description=plain(label), completed=done, total=total
+        )
