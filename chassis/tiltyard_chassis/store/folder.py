@@ -1,0 +1,179 @@
+"""The embedded store: a folder on this machine."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+
+from tiltyard_chassis.errors import PermanentError, TiltyardError, TransientError
+from tiltyard_chassis.store.base import StoredFile, Upload
+
+_UNFINISHED = ".unfinished"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
+_BAD_PATHS = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class FolderStore:
+    """A file is written under a hidden name and renamed, so a key never shows part of one.
+
+    With `durable=False` nothing waits for the disk: files survive a kill, but not a power cut.
+    """
+
+    def __init__(self, root: Path, *, durable: bool = True) -> None:
+        self._root = root.absolute()
+        self._durable = durable
+
+    def read(self, key: str) -> bytes | None:
+        path = self._path(key)
+        with _explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+            return path.read_bytes()
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self.upload(key, len(data)) as upload:
+            upload.write(data)
+
+    @contextmanager
+    def upload(self, key: str, size: int) -> Iterator[Upload]:
+        path = self._path(key)
+        with self._draft_of(path) as draft:
+            with _explained("write", path):
+                file = FileIO(draft, "x")
+            with file:
+                yield _FileUpload(file, path)
+                if file.tell() != size:
+                    raise ValueError(f"{key} was announced as {size} bytes, but has {file.tell()}")
+                if self._durable:
+                    with _explained("write", path):
+                        os.fsync(file.fileno())
+
+    def abort_uploads(self, folder: str) -> None:
+        for key, _ in self.files(folder):
+            if key.endswith(_UNFINISHED):
+                with _explained("delete", self._path(key)):
+                    self._path(key).unlink(missing_ok=True)
+
+    def copy(self, source: str, key: str) -> None:
+        origin, path = self._path(source), self._path(key)
+        with self._draft_of(path) as draft:
+            try:
+                # Sharing the bytes is safe, because no file here is ever changed in place.
+                os.link(origin, draft)
+            except FileNotFoundError:
+                raise
+            except OSError:
+                with origin.open("rb") as old, _explained("write", path), draft.open("xb") as new:
+                    shutil.copyfileobj(old, new, 1 << 20)
+                    new.flush()
+                    if self._durable:
+                        os.fsync(new.fileno())
+
+    def files(self, folder: str) -> list[StoredFile]:
+        top, found = self._path(folder), []
+        with _explained("list", top):
+            for parent, _, names in os.walk(top, onerror=_raise_unless_gone):
+                for path in (Path(parent, name) for name in names):
+                    with suppress(FileNotFoundError):
+                        found.append(StoredFile(self._key(path), path.lstat().st_size))
+        return sorted(found)
+
+    def folders(self, folder: str) -> list[str]:
+        top = self._path(folder)
+        with _explained("list", top), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(self._key(path) for path in top.iterdir() if path.is_dir())
+        return []
+
+    def delete(self, folder: str) -> None:
+        path = self._path(folder)
+        with _explained("delete", path):
+            if path.is_symlink():
+                path.unlink(missing_ok=True)
+            while path.exists():
+                # Another process may be deleting the same files.
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(path)
+
+    def free_bytes(self) -> int:
+        existing = next(path for path in (self._root, *self._root.parents) if path.exists())
+        with _explained("read", existing):
+            return shutil.disk_usage(existing).free
+
+    def local_path(self, folder: str) -> Path:
+        return self._path(folder)
+
+    def _path(self, key: str) -> Path:
+        parts = key.split("/")
+        if "\0" in key or any(part in ("", ".", "..") for part in parts):
+            raise ValueError(f"{key!r} is not a key of the store")
+        return self._root.joinpath(*parts)
+
+    def _key(self, path: Path) -> str:
+        return path.relative_to(self._root).as_posix()
+
+    @contextmanager
+    def _draft_of(self, path: Path) -> Iterator[Path]:
+        """A hidden name beside `path`, which takes its place if the block ends well."""
+        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}{_UNFINISHED}")
+        with _explained("write", path):
+            created = [parent for parent in path.parents if not parent.exists()]
+            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            with _explained("write", path):
+                draft.replace(path)
+                if self._durable:
+                    for folder in (path.parent, *(new.parent for new in created)):
+                        _sync_folder(folder)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+class _FileUpload:
+    def __init__(self, file: FileIO, path: Path) -> None:
+        self._file = file
+        self._path = path
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            raise _explain(error, "write", self._path) from error
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+@contextmanager
+def _explained(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _explain(error, verb, path) from error
+
+
+def _explain(error: OSError, verb: str, path: Path) -> TiltyardError:
+    cause = f"Could not {verb} {path}: {error.strerror or error}."
+    if error.errno in _NO_ROOM:
+        return PermanentError(cause, "Free some disk space, or use another disk, and try again.")
+    if error.errno in _REFUSALS:
+        return PermanentError(cause, f"Give this user permission to {verb} there.")
+    if error.errno in _BAD_PATHS:
+        return PermanentError(cause, "Move what is in the way, or choose another path.")
+    return TransientError(cause, "Check the disk, then try again.")
