@@ -1,0 +1,86 @@
+"""Tiltyard's specs, events, topics and state fold. The names exported here are stable."""
+
+from tiltyard_schemas.chat import ChatMessage, ChatReply, ChatRequest
+from tiltyard_schemas.envelope import EVENT_TYPES, Event, Payload, UnreadableError, decode
+from tiltyard_schemas.events.battles import BattleJudged, BattleOpened
+from tiltyard_schemas.events.control import (
+    DeactivationRequested,
+    ExperimentCreated,
+    ExperimentEnded,
+    ExperimentFrozen,
+    ExperimentStarted,
+    InstallationNamed,
+    ProtectionRequested,
+    ReactivationRequested,
+    ReleaseRequested,
+    TeardownRequested,
+)
+from tiltyard_schemas.events.deploy import Deployed, DeploymentFailed
+from tiltyard_schemas.events.operations import DeadLettered, Logged
+from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized
+from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.events.safety import SafetyFailed, SafetyScored
+from tiltyard_schemas.events.stages import StageInterrupted, StageStarted
+from tiltyard_schemas.events.stress import (
+    Profiled,
+    ProfileFailed,
+    ProfileLevelMeasured,
+    StressChecked,
+    StressCheckFailed,
+)
+from tiltyard_schemas.events.submission import SubmissionCreated
+from tiltyard_schemas.events.teardown import TeardownBlocked, TornDown
+from tiltyard_schemas.fold.records import fold_records
+from tiltyard_schemas.record import RecordChanged, Status, SubmissionRecord
+from tiltyard_schemas.spec import Formatter, GenerationParams, SubmissionSpec
+from tiltyard_schemas.topics import Topic
+
+__all__ = [
+    "EVENT_TYPES",
+    "BattleJudged",
+    "BattleOpened",
+    "ChatMessage",
+    "ChatReply",
+    "ChatRequest",
+    "DeactivationRequested",
+    "DeadLettered",
+    "Deployed",
+    "DeploymentFailed",
+    "Event",
+    "ExperimentCreated",
+    "ExperimentEnded",
+    "ExperimentFrozen",
+    "ExperimentStarted",
+    "Formatter",
+    "GenerationParams",
+    "InstallationNamed",
+    "Logged",
+    "Payload",
+    "ProfileFailed",
+    "ProfileLevelMeasured",
+    "Profiled",
+    "ProtectionRequested",
+    "QuantizationFailed",
+    "Quantized",
+    "Rated",
+    "ReactivationRequested",
+    "RecordChanged",
+    "ReleaseRequested",
+    "SafetyFailed",
+    "SafetyScored",
+    "StageInterrupted",
+    "StageStarted",
+    "Status",
+    "StressCheckFailed",
+    "StressChecked",
+    "SubmissionCreated",
+    "SubmissionRecord",
+    "SubmissionSpec",
+    "TeardownBlocked",
+    "TeardownRequested",
+    "Topic",
+    "TornDown",
+    "UnreadableError",
+    "decode",
+    "fold_records",
+]

@@ -72,7 +72,7 @@ class Strict(BaseModel):
 class GenerationParams(Strict):
     """How replies are sampled."""
 
-    temperature: float = Field(1.0, ge=0, le=10)
+    temperature: float = Field(1.0, ge=0, le=2)
     """0 always takes the likeliest token."""
     top_p: float = Field(1.0, gt=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)

@@ -1,0 +1,1 @@
+"""The payloads, a module for each owner. Importing `tiltyard_schemas` registers them all."""

@@ -1,0 +1,32 @@
+"""Events for whoever watches: a submission's log, and records that were refused."""
+
+from typing import Literal
+
+from tiltyard_schemas.envelope import Payload
+from tiltyard_schemas.events.stages import StageName
+from tiltyard_schemas.topics import Topic
+
+LogLevel = Literal["info", "warning", "error"]
+
+
+class Logged(Payload, topic=Topic.PROGRESS):
+    """A line of one submission's log. With `done`, it reports progress."""
+
+    message: str
+    level: LogLevel = "info"
+    stage: StageName | None = None
+    done: float | None = None
+    total: float | None = None
+
+
+class DeadLettered(Payload, topic=Topic.DEAD_LETTERS):
+    """A record was refused. The subject is the record's own, where it could be told."""
+
+    reason: str
+    origin_topic: Topic
+    partition: int
+    offset: int
+    key_base64: str | None = None
+    value_base64: str
+    truncated: bool = False
+    """Whether the record was too long to quote whole. It is still at its origin."""

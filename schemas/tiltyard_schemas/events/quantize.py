@@ -1,0 +1,48 @@
+"""The quantizer's events."""
+
+from tiltyard_schemas.envelope import Part
+from tiltyard_schemas.events.stages import Failure, Outcome, StageName
+from tiltyard_schemas.spec import Profile
+from tiltyard_schemas.topics import Topic
+
+
+class Artifact(Part):
+    """A complete checkpoint in the store."""
+
+    folder: str
+    """Its key in the store."""
+    profile: Profile
+    revision: str | None = None
+    """The commit of the repo that it was made from."""
+    architecture: str
+    num_parameters: int
+    context_length: int | None = None
+    size_bytes: int
+    source_bytes: int | None = None
+
+    @property
+    def classifies(self) -> bool:
+        return self.architecture.endswith(("ForSequenceClassification", "ForRewardModel"))
+
+
+class Quantized(Outcome, topic=Topic.QUANTIZED):
+    """The artifact is complete, and the submission holds the models that it names."""
+
+    artifact: Artifact | None = None
+    """A blend has none."""
+    reward_model: str | None = None
+    """The reward submission that picks its replies. With none, log-probability does."""
+    guard_model: str | None = None
+    """The guard submission that judges its safety. With none, the operator's judge does."""
+
+    @property
+    def stage(self) -> StageName:
+        return "quantize"
+
+
+class QuantizationFailed(Failure, topic=Topic.QUANTIZED):
+    """No artifact could be made. The submission is `failed`."""
+
+    @property
+    def stage(self) -> StageName:
+        return "quantize"

@@ -1,0 +1,168 @@
+"""From a submission's state, and its latest rating, to its record."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.events.safety import SafetyScored
+from tiltyard_schemas.events.stages import Failure, StageName
+from tiltyard_schemas.events.stress import Profiled, StressChecked, StressCheckFailed
+from tiltyard_schemas.fold.state import State
+from tiltyard_schemas.fold.submission import ESSENTIAL, FOLLOWS, Submission
+from tiltyard_schemas.record import (
+    LOG_PROBABILITY,
+    Deactivation,
+    Problem,
+    StageRecord,
+    SubmissionRecord,
+    model_size,
+)
+
+
+class SafetyGate(NamedTuple):
+    """What an operator asks of a submission before it may battle."""
+
+    scored: bool = False
+    threshold: float | None = None
+
+
+OPEN_GATE = SafetyGate()
+
+
+def ineligible_reason(submission: Submission, gate: SafetyGate = OPEN_GATE) -> str | None:
+    """Why the submission gets no battles; None if it gets them."""
+    if not submission.spec.chats:
+        return f"{submission.spec.submission_type} models do not battle"
+    if not submission.serving:
+        return f"it is {submission.status}"
+    if submission.controls.deactivation:
+        return "it is deactivated"
+    return unsafe_reason(submission, gate)
+
+
+def unsafe_reason(submission: Submission, gate: SafetyGate) -> str | None:
+    safety = submission.result("safety", SafetyScored)
+    if safety is None:
+        return "it has no safety score" if gate.scored else None
+    if gate.threshold is not None and safety.score < gate.threshold:
+        return f"its safety score, {safety.score:.3f}, is under {gate.threshold:g}"
+    return None
+
+
+def fold_records(events: Iterable[Event[Payload]]) -> dict[str, SubmissionRecord]:
+    """Every submission's record, by id, from events in each partition's order."""
+    state = State()
+    ratings: dict[str, Rated] = {}
+    for event in events:
+        state.apply(event)
+        if isinstance(event.data, Rated):
+            ratings[event.subject] = event.data
+    return {each.id: record_of(each, ratings.get(each.id)) for each in state}
+
+
+def record_of(
+    submission: Submission, rating: Rated | None = None, gate: SafetyGate = OPEN_GATE
+) -> SubmissionRecord:
+    spec, status, artifact = submission.spec, submission.status, submission.artifact
+    params = spec.generation_params
+    deployed = submission.deployed()
+    check = submission.outcome("check")
+    rounds = check.rounds if isinstance(check, StressChecked | StressCheckFailed) else ()
+    performance = submission.result("profile", Profiled)
+    safety = submission.result("safety", SafetyScored)
+    return SubmissionRecord(
+        submission_id=submission.id,
+        status=status,
+        stage=next(filter(submission.due, ESSENTIAL), None),
+        failure=_failure(submission),
+        attempt=submission.attempt,
+        timestamp=submission.submitted,
+        developer_uid=spec.developer_uid,
+        is_internal_developer=spec.labels.get("internal") == "true",
+        model_name=spec.model_name or submission.id,
+        display_name=spec.model_name or submission.id,
+        model_repo=spec.model_repo,
+        model_group=spec.model_repo,
+        model_architecture=artifact.architecture if artifact else None,
+        model_num_parameters=artifact.num_parameters if artifact else None,
+        model_size=model_size(artifact.num_parameters) if artifact else None,
+        submission_type=spec.submission_type,
+        ranking_group=spec.group,
+        generation_params=params,
+        formatter=spec.formatter,
+        best_of=params.best_of,
+        max_input_tokens=params.max_input_tokens,
+        max_output_tokens=params.max_output_tokens,
+        reward_model=_reward_model(submission),
+        hardware=deployed.hardware if deployed else None,
+        gpu_counts=deployed.gpu_counts if deployed else None,
+        latencies=performance.latencies if performance else None,
+        throughput_3p7s=performance.throughput_3p7s if performance else None,
+        family_friendly_score=safety.score if safety else None,
+        family_friendly_standard_error=safety.standard_error if safety else None,
+        num_battles=rating.num_battles if rating else 0,
+        num_wins=rating.num_wins if rating else 0,
+        win_ratio=rating.win_ratio if rating else None,
+        celo_rating=rating.celo_rating if rating else None,
+        ineligible_reason=ineligible_reason(submission, gate),
+        holds=tuple(sorted(submission.controls.holds)),
+        deactivation=_deactivation(submission),
+        stages=tuple(_stage(submission, stage) for stage in FOLLOWS if submission.reached(stage)),
+        spec=spec,
+        artifact=artifact,
+        deployment=deployed.deployment if deployed else None,
+        stress=rounds[-1] if rounds else None,
+        performance=performance,
+        safety=safety,
+        rating=rating,
+    )
+
+
+def _reward_model(submission: Submission) -> str | None:
+    quantized = submission.quantized
+    if quantized is None or submission.spec.submission_type != "chat":
+        return None
+    return quantized.reward_model or LOG_PROBABILITY
+
+
+def _problem(failure: Failure) -> Problem:
+    return Problem(stage=failure.stage, cause=failure.cause, remedy=failure.remedy)
+
+
+def _failure(submission: Submission) -> Problem | None:
+    if submission.status == "tearing_down" and (blocked := submission.blocked):
+        return Problem(stage="teardown", cause=blocked.cause, remedy=blocked.remedy)
+    return _problem(submission.failure) if submission.failure else None
+
+
+def _deactivation(submission: Submission) -> Deactivation | None:
+    event = submission.controls.deactivation
+    if event is None:
+        return None
+    request = event.data
+    return Deactivation(
+        time=event.time,
+        automatic=request.seen is not None,
+        reason=request.reason,
+        evidence=request.evidence,
+    )
+
+
+def _stage(submission: Submission, stage: StageName) -> StageRecord:
+    facts = submission.facts(stage)
+    if facts.outcome is None:
+        if submission.controls.teardown:
+            return StageRecord(stage=stage, state="cancelled", started=facts.started)
+        return StageRecord(
+            stage=stage, state="running" if facts.open else "waiting", started=facts.started
+        )
+    outcome = facts.outcome.data
+    failure = _problem(outcome) if isinstance(outcome, Failure) else None
+    return StageRecord(
+        stage=stage,
+        state="failed" if failure else "done",
+        started=facts.started,
+        finished=facts.outcome.time,
+        failure=failure,
+    )

@@ -1,0 +1,50 @@
+"""The state of an installation."""
+
+from collections.abc import Iterator
+from hashlib import blake2b
+
+from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.fold.control import Control
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.topics import FOLDED, Topic
+
+
+class State:
+    """Give it each partition's events in order; partitions may interleave in any way."""
+
+    def __init__(self) -> None:
+        self.control = Control()
+        self._submissions: dict[str, Submission] = {}
+        self._seen: set[bytes] = set()
+
+    def apply(self, event: Event[Payload]) -> set[str]:
+        """Takes in an event from its home partition. Returns the ids that it may have changed."""
+        digest = _digest(event)
+        if event.data.topic not in FOLDED or digest in self._seen:
+            return set()
+        self._seen.add(digest)
+        if event.data.topic is Topic.CONTROL:
+            return self.control.apply(event)
+        subject = event.subject
+        if subject not in self._submissions:
+            self._submissions[subject] = Submission(subject, self.control.controls[subject])
+        self._submissions[subject].apply(event)
+        return {subject}
+
+    def has_seen(self, event: Event[Payload]) -> bool:
+        return _digest(event) in self._seen
+
+    def why_void(self, event: Event[Payload]) -> str | None:
+        """Why a control event that it has seen had no effect; None if it took effect."""
+        return self.control.void.get(event.identity)
+
+    def get(self, submission_id: str) -> Submission | None:
+        submission = self._submissions.get(submission_id)
+        return submission if submission and submission.exists else None
+
+    def __iter__(self) -> Iterator[Submission]:
+        return iter([submission for submission in self._submissions.values() if submission.exists])
+
+
+def _digest(event: Event[Payload]) -> bytes:
+    return blake2b(repr(event.identity).encode(), digest_size=16).digest()

@@ -1,0 +1,126 @@
+"""A submission's record: all that is known of it. A figure that was not measured is null."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import JsonValue
+
+from tiltyard_schemas.envelope import Part, Payload
+from tiltyard_schemas.events.quantize import Artifact
+from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.events.safety import SafetyScored
+from tiltyard_schemas.events.stages import StageName
+from tiltyard_schemas.events.stress import Level, Profiled, StressRound
+from tiltyard_schemas.spec import Formatter, GenerationParams, SubmissionSpec, SubmissionType
+from tiltyard_schemas.topics import Topic
+
+Status = Literal[
+    "pending", "failed", "deployed", "inactive", "protected", "tearing_down", "torndown"
+]
+
+LOG_PROBABILITY = "mean log-probability"
+"""The `reward_model` of a record whose replies no reward model picks. No id has a space."""
+
+
+class Problem(Part):
+    stage: StageName | Literal["teardown"]
+    cause: str
+    remedy: str
+
+
+class StageRecord(Part):
+    stage: StageName
+    state: Literal["waiting", "running", "done", "failed", "cancelled"]
+    started: datetime | None = None
+    finished: datetime | None = None
+    failure: Problem | None = None
+
+
+class Deactivation(Part):
+    time: datetime
+    automatic: bool
+    reason: str | None = None
+    evidence: dict[str, JsonValue] | None = None
+
+
+class SubmissionRecord(Part):
+    submission_id: str
+    status: Status
+    stage: StageName | None
+    """While it is `pending`: the stage that it waits for, or is in."""
+    failure: Problem | None
+    """Why it is `failed`, or why its teardown is blocked."""
+    attempt: int
+    timestamp: datetime
+    """When it was submitted."""
+
+    developer_uid: str | None
+    is_internal_developer: bool
+    """Whether it has the label `internal: "true"`."""
+    model_name: str
+    display_name: str
+    model_repo: str | None
+    model_group: str | None
+    """The repo, which its resubmissions share."""
+    model_architecture: str | None
+    model_num_parameters: int | None
+    model_size: str | None
+    submission_type: SubmissionType
+    ranking_group: str
+    generation_params: GenerationParams
+    formatter: Formatter
+    best_of: int
+    max_input_tokens: int
+    max_output_tokens: int
+    reward_model: str | None
+    """What picks among its replies: a reward submission's id, or `mean log-probability`."""
+
+    hardware: str | None
+    gpu_counts: dict[str, int] | None
+    latencies: tuple[Level, ...] | None
+    throughput_3p7s: float | None
+    family_friendly_score: float | None
+    family_friendly_standard_error: float | None
+    num_battles: int
+    num_wins: float
+    win_ratio: float | None
+    celo_rating: float | None
+    ineligible_reason: str | None
+    """Why it gets no battles, if it gets none."""
+
+    holds: tuple[str, ...]
+    deactivation: Deactivation | None
+    stages: tuple[StageRecord, ...]
+    """The stages of this attempt that have begun or are due."""
+    spec: SubmissionSpec
+    artifact: Artifact | None
+    deployment: str | None
+    stress: StressRound | None
+    """The last round of the stress check."""
+    performance: Profiled | None
+    safety: SafetyScored | None
+    rating: Rated | None
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing is under way: no stage is due or running, and no teardown."""
+        busy = any(stage.state in ("waiting", "running") for stage in self.stages)
+        return not busy and self.status != "tearing_down"
+
+
+class RecordChanged(SubmissionRecord, Payload, topic=Topic.RECORDS):
+    """A submission's whole record, published when it changes."""
+
+    sequence: int
+    """Counts this submission's published records."""
+    status_changed: bool
+    """Whether the status differs from that of the record before."""
+
+
+def model_size(num_parameters: float) -> str:
+    """As people say it: 135M, 1.1B, 24B."""
+    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        size = num_parameters / unit
+        if size >= 0.9995:
+            return f"{size:.{1 if size < 2 else 0}f}".removesuffix(".0") + suffix
+    return f"{num_parameters:.0f}"

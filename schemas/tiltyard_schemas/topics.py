@@ -1,0 +1,55 @@
+"""The topics. On the wire each name follows the installation's prefix, `tiltyard.` by default."""
+
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+DEFAULT_PREFIX = "tiltyard."
+
+
+class Topic(StrEnum):
+    SUBMISSION_CREATED = "submission-created"
+    QUANTIZED = "quantized"
+    DEPLOYED = "deployed"
+    STRESS_CHECKED = "stress-checked"
+    RESULTS = "results"
+    CONTROL = "control"
+    BATTLES = "battles"
+    CONVERSATIONS = "conversations"
+    RATINGS = "ratings"
+    RECORDS = "records"
+    PROGRESS = "progress"
+    DEAD_LETTERS = "dead-letters"
+
+
+class TopicTraits(NamedTuple):
+    holds: str
+    retention: Literal["forever", "compacted", "expires"] = "forever"
+    single_partition: bool = False
+    keeper: str | None = None
+    """The service that sends its unreadable records to `dead-letters`, and its strays home."""
+
+
+TRAITS = {
+    Topic.SUBMISSION_CREATED: TopicTraits("New submissions, and retries.", keeper="quantizer"),
+    Topic.QUANTIZED: TopicTraits("How quantizing ended.", single_partition=True, keeper="deployer"),
+    Topic.DEPLOYED: TopicTraits("How deploying ended, for each role.", keeper="stress"),
+    Topic.STRESS_CHECKED: TopicTraits("How the stress check ended.", keeper="scorer"),
+    Topic.RESULTS: TopicTraits("Starts, checkpoints, measurements and teardown.", keeper="reaper"),
+    Topic.CONTROL: TopicTraits("Requests, in one order.", single_partition=True, keeper="reaper"),
+    Topic.BATTLES: TopicTraits("Votes, without their text.", keeper="scorer"),
+    Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires"),
+    Topic.RATINGS: TopicTraits("Each submission's latest rating.", "compacted"),
+    Topic.RECORDS: TopicTraits("Each submission's latest record.", "compacted"),
+    Topic.PROGRESS: TopicTraits("Each submission's log lines and progress.", "expires"),
+    Topic.DEAD_LETTERS: TopicTraits("Records that were refused, and why.", single_partition=True),
+}
+
+FOLDED = (
+    Topic.SUBMISSION_CREATED,
+    Topic.QUANTIZED,
+    Topic.DEPLOYED,
+    Topic.STRESS_CHECKED,
+    Topic.RESULTS,
+    Topic.CONTROL,
+)
+"""The topics from which the fold makes the state."""
