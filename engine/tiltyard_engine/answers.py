@@ -1,0 +1,70 @@
+"""The JSON that the engine answers, in vLLM's shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tiltyard_engine.loading import Served
+from tiltyard_engine.model import Floats
+from tiltyard_engine.replies import Delta
+from tiltyard_engine.requests import CompletionBody
+from tiltyard_engine.sampling import log_softmax
+
+
+def choice(deltas: Sequence[Delta], body: CompletionBody, served: Served) -> dict[str, Any]:
+    """Of a whole reply, or of the part that a stream's chunk carries."""
+
+    def name(token: int) -> str:
+        if body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return str(served.tokenizer.decode([token], skip_special_tokens=False))
+
+    def by_name(logprobs: dict[int, float]) -> dict[str, float]:
+        # Where two tokens read the same, the likelier one comes last, and stays.
+        return {
+            name(token): logprobs[token] for token in sorted(logprobs, key=logprobs.__getitem__)
+        }
+
+    logprobs = None
+    if body.logprobs is not None:
+        logprobs = {
+            "tokens": [name(delta.token) for delta in deltas],
+            "token_logprobs": [delta.logprobs[delta.token] for delta in deltas],
+            "top_logprobs": [by_name(delta.logprobs) for delta in deltas],
+        }
+    return {
+        "index": deltas[0].index,
+        "text": "".join(delta.text for delta in deltas),
+        "logprobs": logprobs,
+        "finish_reason": deltas[-1].finish_reason,
+    }
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def classes(index: int, logits: Floats, served: Served, *, activate: bool) -> dict[str, Any]:
+    problem = served.config.get("problem_type")
+    if not activate or problem == "regression":
+        values = logits
+    elif len(logits) == 1 or problem == "multi_label_classification":
+        values = np.exp(-np.logaddexp(0, -logits))
+    else:
+        values = np.exp(log_softmax(logits))
+    best = int(values.argmax())
+    return {
+        "index": index,
+        "label": served.config.get("id2label", {}).get(str(best), f"LABEL_{best}"),
+        "probs": values.tolist(),
+        "num_classes": len(values),
+    }
+
+
+def error(message: str, status: int) -> dict[str, Any]:
+    return {"error": {"message": message, "code": status}}

@@ -1,0 +1,70 @@
+"""Any causal language model or sequence classifier that transformers has, one feed at a time."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tiltyard_engine.errors import LoadError
+from tiltyard_engine.model import Feed, Floats
+
+
+class TorchCache:
+    def __init__(self) -> None:
+        self.past: Any = None
+
+    def select(self, rows: Sequence[int]) -> None:
+        with torch.inference_mode():
+            self.past.reorder_cache(torch.tensor(rows))
+
+
+class AnyModel:
+    # An encoder must see its whole input at once.
+    chunk = sys.maxsize
+
+    def __init__(
+        self, folder: Path, weights: Mapping[str, Floats], threads: int, *, classifies: bool
+    ) -> None:
+        torch.set_num_threads(threads)
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        vars(config).pop("quantization_config", None)
+        architecture = config.architectures[0]
+        if not hasattr(transformers, architecture):
+            raise LoadError(f"transformers has no {architecture}, and a repo's code is never run.")
+        self._model, report = getattr(transformers, architecture).from_pretrained(
+            None,
+            config=config,
+            state_dict={name: torch.from_numpy(values) for name, values in weights.items()},
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise KeyError(min(report["missing_keys"]))
+        self.vocabulary: int = self._model.get_input_embeddings().num_embeddings
+        self._classifies = classifies
+        takes = signature(self._model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        if classifies:
+            # Nothing is padded here. As in vLLM, a decoder scores its last token, whatever it is.
+            self._model.config.pad_token_id = None
+        elif "past_key_values" not in takes:
+            raise LoadError(f"{architecture} has no key-value cache. Serve it with vLLM.")
+
+    def new_cache(self) -> TorchCache:
+        return TorchCache()
+
+    def forward(self, feeds: Sequence[Feed[TorchCache]]) -> list[Floats]:
+        with torch.inference_mode():
+            return [self._logits(cache, torch.from_numpy(ids)).numpy() for cache, ids in feeds]
+
+    def _logits(self, cache: TorchCache, tokens: torch.Tensor) -> Any:
+        if self._classifies:
+            return self._model(tokens).logits
+        output = self._model(tokens, past_key_values=cache.past, use_cache=True, **self._last_only)
+        cache.past = output.past_key_values
+        return output.logits[:, -1]

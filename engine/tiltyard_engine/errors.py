@@ -1,0 +1,13 @@
+"""The engine's two kinds of failure."""
+
+
+class LoadError(Exception):
+    """The model cannot be served. The message gives the cause and the remedy."""
+
+
+class RequestError(Exception):
+    """A request is refused, with this HTTP status."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,56 @@
+"""Matrix products on several cores, with threads that sleep when they have no work."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+
+from tiltyard_engine.model import Floats
+
+# Handing a panel to another thread takes about as long as multiplying by this many weights.
+_SMALLEST_PANEL = 100_000
+
+
+class Cores:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.others = ThreadPoolExecutor(max(1, count - 1), "matmul")
+
+
+class Linear:
+    """`x @ weight.T + bias`, with the weight cut into a panel for each core."""
+
+    def __init__(self, weight: Floats, bias: Floats | None, cores: Cores) -> None:
+        self._width = len(weight)
+        self._bias = bias
+        self._cores = cores
+        count = max(1, min(cores.count, weight.size // _SMALLEST_PANEL))
+        edges = [self._width * index // count for index in range(count + 1)]
+        # For the few rows of a decoding step, BLAS is a third faster on the transpose.
+        self._panels = [(slice(a, b), _transposed(weight[a:b])) for a, b in pairwise(edges)]
+
+    def __call__(self, x: Floats) -> Floats:
+        result = np.empty((len(x), self._width), np.float32)
+
+        def multiply(columns: slice, panel: Floats) -> None:
+            np.matmul(x, panel, out=result[:, columns])
+
+        offered = [(self._cores.others.submit(multiply, *each), each) for each in self._panels[1:]]
+        multiply(*self._panels[0])
+        for future, each in offered:
+            # On a busy machine the other thread may not have begun. Waiting for it would be slower.
+            if future.cancel():
+                multiply(*each)
+            else:
+                future.result()
+        if self._bias is not None:
+            result += self._bias
+        return result
+
+
+def _transposed(weight: Floats) -> Floats:
+    """In blocks that stay in the cache, which is several times faster than all at once."""
+    result = np.empty(weight.shape[::-1], np.float32)
+    for first in range(0, len(weight), 64):
+        result[:, first : first + 64] = weight[first : first + 64].T
+    return result

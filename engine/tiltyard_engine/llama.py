@@ -1,0 +1,167 @@
+"""Llama and its close kin, in NumPy.
+
+Importing torch and transformers takes many times longer than loading a small model, and their
+cache would copy the prompt for each reply. Tests hold this to transformers' logits.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiltyard_engine.attention import SharedPromptCache
+from tiltyard_engine.linear import Cores, Linear
+from tiltyard_engine.model import Feed, Floats
+
+_ARCHITECTURES = {
+    f"{family}For{task}"
+    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+    for task in ("CausalLM", "SequenceClassification")
+}
+
+
+def is_llama(config: Mapping[str, Any], weights: Mapping[str, Floats], max_length: int) -> bool:
+    """Whether `Llama` computes just what transformers would, for sequences up to this length."""
+    window = config.get("sliding_window", 4096 if config.get("model_type") == "mistral" else None)
+    return (
+        config["architectures"][0] in _ARCHITECTURES
+        and "model.embed_tokens.weight" in weights
+        and config.get("hidden_act", "silu") == "silu"
+        and _rope(config)["rope_type"] in ("default", "llama3")
+        and (not window or window >= max_length or config.get("use_sliding_window") is False)
+    )
+
+
+class _Layer(NamedTuple):
+    attention_norm: Floats
+    query_key_value: Linear
+    query_norm: Floats | None
+    key_norm: Floats | None
+    attention_out: Linear
+    mlp_norm: Floats
+    gate_up: Linear
+    down: Linear
+
+
+class Llama:
+    chunk = 256
+
+    def __init__(
+        self, config: Mapping[str, Any], weights: Mapping[str, Floats], threads: int
+    ) -> None:
+        cores = Cores(threads)
+
+        def linear(prefix: str, *names: str) -> Linear:
+            """Several layers with one input, side by side."""
+            parts = [f"{prefix}{name}" for name in names]
+            weight = np.concatenate([weights[f"{part}.weight"] for part in parts])
+            biases = [weights[f"{part}.bias"] for part in parts if f"{part}.bias" in weights]
+            return Linear(weight, np.concatenate(biases) if biases else None, cores)
+
+        self._layers = [
+            _Layer(
+                attention_norm=weights[f"{at}.input_layernorm.weight"],
+                query_key_value=linear(f"{at}.self_attn.", "q_proj", "k_proj", "v_proj"),
+                query_norm=weights.get(f"{at}.self_attn.q_norm.weight"),
+                key_norm=weights.get(f"{at}.self_attn.k_norm.weight"),
+                attention_out=linear(f"{at}.self_attn.", "o_proj"),
+                mlp_norm=weights[f"{at}.post_attention_layernorm.weight"],
+                gate_up=linear(f"{at}.mlp.", "gate_proj", "up_proj"),
+                down=linear(f"{at}.mlp.", "down_proj"),
+            )
+            for at in (f"model.layers.{index}" for index in range(config["num_hidden_layers"]))
+        ]
+        self._embeddings = weights["model.embed_tokens.weight"]
+        self._norm = weights["model.norm.weight"]
+        if config["architectures"][0].endswith("ForSequenceClassification"):
+            self._head = linear("", "score")
+        elif config.get("tie_word_embeddings") and "lm_head.weight" not in weights:
+            self._head = Linear(self._embeddings, None, cores)
+        else:
+            self._head = linear("", "lm_head")
+        self.vocabulary = len(self._embeddings)
+        self._heads: int = config["num_attention_heads"]
+        self._kv_heads: int = config.get("num_key_value_heads") or self._heads
+        self._head_size: int = config.get("head_dim") or config["hidden_size"] // self._heads
+        self._epsilon: float = config.get("rms_norm_eps", 1e-6)
+        self._frequencies = _frequencies(_rope(config), self._head_size)
+
+    def new_cache(self) -> SharedPromptCache:
+        return SharedPromptCache(len(self._layers), self._kv_heads, self._head_size)
+
+    def forward(self, feeds: Sequence[Feed[SharedPromptCache]]) -> list[Floats]:
+        """The tokens of all feeds go through each weight together, so it is read only once."""
+        positions, spans, lasts, first = [], [], [], 0
+        for cache, tokens in feeds:
+            rows, length = tokens.shape
+            positions.append(np.tile(np.arange(length) + cache.length, rows))
+            spans.append((cache, slice(first, first + tokens.size)))
+            lasts.append(first + np.arange(1, rows + 1) * length - 1)
+            cache.length += length
+            first += tokens.size
+        angles = np.concatenate(positions).astype(np.float32)[:, None, None] * self._frequencies
+        rotation = np.cos(angles), np.sin(angles)
+
+        hidden = self._embeddings[np.concatenate([tokens.ravel() for _, tokens in feeds])]
+        for index, layer in enumerate(self._layers):
+            queries, keys, values = self._project(layer, hidden, rotation)
+            mixed = [cache.attend(index, queries[at], keys[at], values[at]) for cache, at in spans]
+            hidden += layer.attention_out(np.concatenate(mixed))
+            hidden += layer.down(_gated(layer.gate_up(self._normal(hidden, layer.mlp_norm))))
+        logits = self._head(self._normal(hidden[np.concatenate(lasts)], self._norm))
+        return np.split(logits, np.cumsum([len(each) for each in lasts])[:-1])
+
+    def _project(
+        self, layer: _Layer, hidden: Floats, rotation: tuple[Floats, Floats]
+    ) -> tuple[Floats, Floats, Floats]:
+        heads = layer.query_key_value(self._normal(hidden, layer.attention_norm))
+        heads = heads.reshape(len(hidden), -1, self._head_size)
+        queries, keys = heads[:, : self._heads], heads[:, self._heads : -self._kv_heads]
+        if layer.query_norm is not None and layer.key_norm is not None:
+            queries[:] = self._normal(queries, layer.query_norm)
+            keys[:] = self._normal(keys, layer.key_norm)
+        _rotate(heads[:, : -self._kv_heads], *rotation)
+        queries *= self._head_size**-0.5
+        return queries, keys, heads[:, -self._kv_heads :]
+
+    def _normal(self, x: Floats, weight: Floats) -> Floats:
+        mean_square = np.vecdot(x, x)[..., None] / x.shape[-1]
+        result: Floats = x / np.sqrt(mean_square + self._epsilon) * weight
+        return result
+
+
+def _rotate(x: Floats, cos: Floats, sin: Floats) -> None:
+    half = x.shape[-1] // 2
+    low, high = x[..., :half], x[..., half:]
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+
+def _gated(gate_up: Floats) -> Floats:
+    """SiLU of the first half, times the second."""
+    half = gate_up.shape[1] // 2
+    gate, up = gate_up[:, :half], gate_up[:, half:]
+    result = np.negative(gate)
+    with np.errstate(over="ignore"):
+        np.exp(result, out=result)
+    result += 1
+    np.divide(gate, result, out=result)
+    result *= up
+    return result
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`; older versions, `rope_theta` and `rope_scaling`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    theta = config.get("rope_theta", 10_000.0)
+    return {"rope_theta": theta, "rope_type": given.get("type", "default"), **given}
+
+
+def _frequencies(rope: Mapping[str, Any], head_size: int) -> Floats:
+    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
+    if rope["rope_type"] == "llama3":
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / rope["factor"])
+    result: Floats = frequencies.astype(np.float32)
+    return result

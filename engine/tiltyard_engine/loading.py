@@ -1,0 +1,106 @@
+"""From a model's folder to all that serving it takes."""
+
+import json
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from tiltyard_engine.checkpoint import Checkpoint
+from tiltyard_engine.errors import LoadError
+from tiltyard_engine.llama import Llama, is_llama
+from tiltyard_engine.model import Model
+
+
+@dataclass(frozen=True)
+class Served:
+    model: Model[Any]
+    tokenizer: Tokenizer
+    config: dict[str, Any]
+    max_length: int
+    end_tokens: frozenset[int]
+    classifies: bool
+
+
+def load(folder: Path, max_length: int | None = None, threads: int = 1) -> Served:
+    config = _read_json(folder / "config.json")
+    if not config.get("architectures"):
+        raise LoadError(f"{folder} has no config.json with `architectures`. Give a model's folder.")
+    max_length = _max_length(config, max_length)
+    classifies = config["architectures"][0].endswith("ForSequenceClassification")
+    tokenizer = _tokenizer(folder)
+    model: Model[Any]
+    try:
+        weights = Checkpoint(folder, config.get("quantization_config"))
+        if is_llama(config, weights, max_length):
+            model = Llama(config, weights, threads)
+        else:
+            _need_transformers(config["architectures"][0])
+            from tiltyard_engine.any_model import AnyModel
+
+            model = AnyModel(folder, weights, threads, classifies=classifies)
+    except KeyError as error:
+        raise LoadError(f"The model in {folder} lacks {error}. Fetch or save it again.") from error
+    except MemoryError as error:
+        raise LoadError("The model needs 4 bytes of memory a parameter. Free some.") from error
+    except (ValueError, RuntimeError) as error:
+        raise LoadError(f"The model in {folder} cannot be loaded: {error}") from error
+    ends = _end_tokens(folder, config, tokenizer)
+    return Served(model, tokenizer, config, max_length, ends, classifies)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise LoadError(f"{path} cannot be read ({error}). Fetch or save it again.") from error
+
+
+def _max_length(config: dict[str, Any], asked: int | None) -> int:
+    text = config.get("text_config") or config
+    most: int | None = text.get("max_position_embeddings") or text.get("n_positions")
+    if asked and most and asked > most:
+        raise LoadError(f"The model reads {most} tokens at most. Lower --max-model-len to that.")
+    return asked or most or 2048
+
+
+def _need_transformers(what: str) -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise LoadError(
+            f"{what} needs torch and transformers, which this installation lacks. "
+            'In a clone of Tiltyard, run: pip install ".[engine]"'
+        )
+
+
+def _tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        if not any((folder / name).exists() for name in ("vocab.txt", "vocab.json")):
+            raise LoadError(f"{folder} has no tokenizer.json. Save the tokenizer beside the model.")
+        _need_transformers("A model without tokenizer.json")
+    try:
+        if path.exists():
+            tokenizer = Tokenizer.from_file(str(path))
+        else:
+            from transformers import AutoTokenizer
+
+            converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = converted.backend_tokenizer
+    except Exception as error:  # The library raises nothing more specific.
+        raise LoadError(f"The tokenizer cannot be read ({error}). Save it again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _end_tokens(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> frozenset[int]:
+    """As in vLLM: the tokenizer's end token, and those that the model is set to stop at."""
+    listed = (_read_json(folder / "generation_config.json") or config).get("eos_token_id")
+    tokens = list(listed) if isinstance(listed, list) else [listed]
+    if named := _read_json(folder / "tokenizer_config.json").get("eos_token"):
+        tokens.append(tokenizer.token_to_id(named["content"] if isinstance(named, dict) else named))
+    return frozenset(token for token in tokens if token is not None)

@@ -1,0 +1,44 @@
+"""From logits to the next token, in vLLM's order: penalties, temperature, min_p, top_k, top_p."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiltyard_engine.model import Floats, Tokens
+from tiltyard_engine.requests import CompletionBody
+
+
+def distribution(
+    logits: Floats, body: CompletionBody, written: Sequence[int], banned: Collection[int] = ()
+) -> tuple[Tokens, NDArray[np.float64]]:
+    """The tokens that may come next, and their probabilities. Penalties spare the prompt."""
+    scores = logits.astype(np.float64)
+    scores[[token for token in banned if 0 <= token < len(scores)]] = -np.inf
+    if written and (body.presence_penalty or body.frequency_penalty):
+        seen, counts = np.unique(written, return_counts=True)
+        scores[seen] -= body.presence_penalty + body.frequency_penalty * counts
+    if body.temperature == 0:
+        return np.array([scores.argmax()]), np.ones(1)
+
+    tokens = likeliest(scores, body.top_k) if body.top_k > 0 else np.arange(len(scores))
+    weights = np.exp((scores[tokens] - scores.max()) / body.temperature)
+    weights[weights < body.min_p] = 0
+    if body.top_p < 1:
+        order = np.argsort(-weights)
+        reached = np.cumsum(weights[order])
+        weights[order[np.searchsorted(reached, body.top_p * reached[-1]) + 1 :]] = 0
+    return tokens, weights / weights.sum()
+
+
+def likeliest(scores: NDArray[np.floating], count: int) -> Tokens:
+    """The tokens with the highest scores, highest first."""
+    count = min(count, len(scores))
+    tokens = np.argpartition(scores, -count)[-count:]
+    return tokens[np.argsort(-scores[tokens])]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max()
+    result: Floats = shifted - np.log(np.exp(shifted).sum())
+    return result

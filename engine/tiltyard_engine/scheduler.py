@@ -1,0 +1,125 @@
+"""Continuous batching: one thread steps all running requests through the model together."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tiltyard_engine.errors import RequestError
+from tiltyard_engine.jobs import Steps
+from tiltyard_engine.model import Feed, Floats, Model
+
+T = TypeVar("T")
+_STEP_TOKENS = 512
+"""A step takes no more prompts once it has this many tokens, so that replies keep flowing."""
+
+
+@dataclass(eq=False)
+class _Job:
+    steps: Steps
+    rows: int
+    end: Callable[[RequestError | StopIteration], None]
+    feed: Feed[Any]
+    abandoned: bool = False
+
+
+class Scheduler:
+    def __init__(self, model: Model[Any], max_rows: int, max_requests: int) -> None:
+        self._model = model
+        self._max_rows = max_rows
+        self._max_requests = max_requests
+        self._changed = threading.Condition()
+        self._waiting: deque[_Job] = deque()
+        self._running: list[_Job] = []
+        threading.Thread(target=self._work, name="scheduler", daemon=True).start()
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting."""
+        with self._changed:
+            return len(self._running), len(self._waiting)
+
+    @contextmanager
+    def run(
+        self, begin: Callable[[Callable[[T], None]], Steps], rows: int
+    ) -> Iterator[AsyncIterator[T]]:
+        """Gives what the job emits. Leaving the block stops the job before its next step."""
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[T | RequestError | StopIteration] = asyncio.Queue()
+
+        def emit(item: T | RequestError | StopIteration) -> None:
+            with suppress(RuntimeError):  # The server has stopped.
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+
+        async def emitted() -> AsyncIterator[T]:
+            while not isinstance(item := await queue.get(), StopIteration):
+                if isinstance(item, RequestError):
+                    raise item
+                yield item
+
+        with self._changed:
+            if sum(self.load) >= self._max_requests:
+                raise RequestError("The engine is full. Try again shortly.", 429)
+            steps = begin(emit)
+            job = _Job(steps, rows, emit, next(steps))
+            self._waiting.append(job)
+            self._changed.notify()
+        try:
+            yield emitted()
+        finally:
+            with self._changed, suppress(ValueError):
+                job.abandoned = True
+                self._waiting.remove(job)
+
+    def _work(self) -> None:
+        while True:
+            self._step(self._next_batch())
+
+    def _next_batch(self) -> list[_Job]:
+        with self._changed:
+            self._running = [job for job in self._running if not job.abandoned]
+            self._changed.wait_for(lambda: self._running or self._waiting)
+            while self._waiting and self._has_room(self._waiting[0]):
+                self._running.append(self._waiting.popleft())
+            batch, tokens = [], 0
+            for job in self._running:
+                if tokens < _STEP_TOKENS or job.feed.tokens.shape[1] == 1:
+                    batch.append(job)
+                    tokens += job.feed.tokens.size
+            return batch
+
+    def _has_room(self, job: _Job) -> bool:
+        rows = sum(each.rows for each in self._running)
+        return rows == 0 or rows + job.rows <= self._max_rows
+
+    def _step(self, batch: list[_Job]) -> None:
+        try:
+            for job, logits in zip(
+                batch, self._model.forward([job.feed for job in batch]), strict=True
+            ):
+                self._advance(job, logits)
+        except Exception as error:
+            logging.exception("A step failed")
+            for job in batch:
+                self._finish(job, RequestError(f"The model failed: {error!r}", 500))
+
+    def _advance(self, job: _Job, logits: Floats) -> None:
+        if not np.isfinite(logits.max(axis=1)).all():
+            self._finish(job, RequestError("The model gave NaN. Its weights are broken.", 500))
+            return
+        try:
+            job.feed = job.steps.send(logits)
+        except StopIteration as end:
+            self._finish(job, end)
+
+    def _finish(self, job: _Job, how: RequestError | StopIteration) -> None:
+        # Its place is free before its client hears, who may send the next request at once.
+        with self._changed, suppress(ValueError):
+            self._running.remove(job)
+        job.end(how)

@@ -1,0 +1,203 @@
+"""The part of vLLM's HTTP API that Tiltyard uses."""
+
+import json
+import socket
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from tiltyard_engine import answers, jobs
+from tiltyard_engine.errors import LoadError, RequestError
+from tiltyard_engine.loading import Served
+from tiltyard_engine.replies import Delta
+from tiltyard_engine.requests import Body, ClassifyBody, CompletionBody, Prompt, TokenizeBody
+from tiltyard_engine.scheduler import Scheduler
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+class Api:
+    def __init__(self, name: str, served: Served, scheduler: Scheduler) -> None:
+        self.name = name
+        self._served = served
+        self._scheduler = scheduler
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[_refusals], client_max_size=16 << 20)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/tokenize", self._tokenize)
+        if self._served.classifies:
+            app.router.add_post("/classify", self._classify)
+        else:
+            app.router.add_post("/v1/completions", self._complete)
+        return app
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        running, waiting = self._scheduler.load
+        return web.Response(
+            text=f"vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
+        )
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {
+            "id": self.name,
+            "object": "model",
+            "owned_by": "tiltyard_engine",
+            "max_model_len": self._served.max_length,
+        }
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        body = await self._read(request, TokenizeBody)
+        tokens = self._encode(body.prompt, body)
+        return web.json_response(
+            {"count": len(tokens), "max_model_len": self._served.max_length, "tokens": tokens}
+        )
+
+    async def _classify(self, request: web.Request) -> web.Response:
+        body, served = await self._read(request, ClassifyBody), self._served
+        prompts = [self._tokens(prompt, body, room=0) for prompt in body.prompts]
+        with self._scheduler.run(partial(jobs.classify, served, prompts), rows=1) as emitted:
+            data = [
+                answers.classes(index, logits, served, activate=body.use_activation)
+                for index, logits in enumerate([each async for each in emitted])
+            ]
+        usage = answers.usage(sum(map(len, prompts)), 0)
+        return web.json_response({**self._head("classify", "list"), "data": data, "usage": usage})
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body, served = await self._read(request, CompletionBody), self._served
+        prompt = self._tokens(body.prompt, body, room=body.max_tokens)
+        with self._scheduler.run(partial(jobs.complete, served, prompt, body), body.n) as steps:
+            if body.stream:
+                return await self._stream(request, body, len(prompt), steps)
+            replies: list[list[Delta]] = [[] for _ in range(body.n)]
+            async for deltas in steps:
+                for delta in deltas:
+                    replies[delta.index].append(delta)
+        return web.json_response(
+            {
+                **self._head("cmpl", "text_completion"),
+                "choices": [answers.choice(reply, body, served) for reply in replies],
+                "usage": answers.usage(len(prompt), sum(map(len, replies))),
+            }
+        )
+
+    async def _stream(
+        self,
+        request: web.Request,
+        body: CompletionBody,
+        prompt_tokens: int,
+        steps: AsyncIterator[list[Delta]],
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        head, written = self._head("cmpl", "text_completion"), 0
+
+        async def send(*chunks: dict[str, Any]) -> None:
+            await response.write("".join(f"data: {json.dumps(c)}\n\n" for c in chunks).encode())
+
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            try:
+                async for deltas in steps:
+                    written += len(deltas)
+                    choices = (answers.choice([delta], body, self._served) for delta in deltas)
+                    await send(*({**head, "choices": [choice]} for choice in choices))
+                if body.stream_options.include_usage:
+                    usage = answers.usage(prompt_tokens, written)
+                    await send({**head, "choices": [], "usage": usage})
+            except RequestError as error:
+                await send(answers.error(str(error), error.status))
+            await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    def _head(self, prefix: str, kind: str) -> dict[str, Any]:
+        identifier = f"{prefix}-{uuid.uuid4().hex}"
+        return {"id": identifier, "object": kind, "created": int(time.time()), "model": self.name}
+
+    async def _read(self, request: web.Request, kind: type[BodyT]) -> BodyT:
+        try:
+            body = kind.model_validate_json(await request.read())
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise RequestError(f"{(first['loc'] or ['body'])[0]}: {first['msg']}") from None
+        if body.model not in (None, self.name):
+            raise RequestError(f"The model `{body.model}` does not exist. Use `{self.name}`.", 404)
+        return body
+
+    def _encode(self, text: str, body: Body) -> list[int]:
+        encoding = self._served.tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+        return list(encoding.ids)
+
+    def _tokens(self, prompt: Prompt, body: Body, room: int) -> list[int]:
+        tokens = self._encode(prompt, body) if isinstance(prompt, str) else prompt
+        most, vocabulary = self._served.max_length, self._served.model.vocabulary
+        if not tokens:
+            raise RequestError("The prompt is empty. Send at least one token.")
+        if len(tokens) + room > most:
+            raise RequestError(
+                f"This model's maximum context length is {most} tokens, but the prompt has "
+                f"{len(tokens)} and the reply may have {room}. Shorten one of them."
+            )
+        if min(tokens) < 0 or max(tokens) >= vocabulary:
+            raise RequestError(f"A token id is out of vocabulary. Use 0 to {vocabulary - 1}.")
+        return tokens
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return web.json_response(
+            answers.error(str(error), error.status),
+            status=error.status,
+            headers={"Retry-After": "1"} if error.status == 429 else None,
+        )
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Binds, so that a port in use is refused before the model loads. Nothing listens yet."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from error
+    return listener
+
+
+def serve(api: Api, listener: socket.socket) -> None:
+    """Until SIGTERM or SIGINT."""
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen()
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from error
+    print(f"Serving {api.name} on {host} port {port}", flush=True)
+    web.run_app(
+        api.application(),
+        sock=listener,
+        backlog=1024,
+        handler_cancellation=True,
+        shutdown_timeout=1,
+        access_log=None,
+        print=None,
+    )
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> LoadError:
+    return LoadError(f"Cannot listen on {host} port {port}: {error}. Choose another --port.")
