@@ -1,7 +1,7 @@
 """The quantizer's events."""
 
 from tiltyard_schemas.envelope import Part
-from tiltyard_schemas.events.stages import Failure, Outcome, StageName
+from tiltyard_schemas.events.stages import Checkpoint, Failure, Outcome, StageName
 from tiltyard_schemas.spec import Profile
 from tiltyard_schemas.topics import Topic
 
@@ -19,10 +19,26 @@ class Artifact(Part):
     context_length: int | None = None
     size_bytes: int
     source_bytes: int | None = None
+    fingerprint: str | None = None
+    """Artifacts with the same one have the same files."""
 
     @property
     def classifies(self) -> bool:
         return self.architecture.endswith(("ForSequenceClassification", "ForRewardModel"))
+
+
+class ShardWritten(Checkpoint, topic=Topic.RESULTS):
+    """One file of the artifact's weights is in the store. A later start keeps it."""
+
+    file: str
+
+    @property
+    def stage(self) -> StageName:
+        return "quantize"
+
+    @property
+    def key(self) -> str:
+        return self.file
 
 
 class Quantized(Outcome, topic=Topic.QUANTIZED):

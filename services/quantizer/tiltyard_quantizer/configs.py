@@ -1,0 +1,98 @@
+"""A model's JSON files: reading them, and refusing a model that they show to be unusable."""
+
+import json
+from typing import Any
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_quantizer.headers import FETCH_AGAIN, LFS_POINTER
+from tiltyard_quantizer.sources import Source
+
+Config = dict[str, Any]
+
+MAX_SMALL_FILE_BYTES = 2**27
+# Repos of these types often still ship the code that transformers has since taken in.
+_BUILT_IN_TYPES = (
+    *("cohere", "dbrx", "deepseek_v2", "deepseek_v3", "exaone4", "falcon", "gemma", "gemma2"),
+    *("glm", "glm4", "gpt_bigcode", "gpt_neox", "granite", "jamba", "llama", "mistral", "mixtral"),
+    *("mpt", "nemotron", "olmo", "olmo2", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe", "qwen3"),
+    *("qwen3_moe", "stablelm", "starcoder2"),
+)
+_BUILT_IN_HEADS = ("forcausallm", "forsequenceclassification")
+
+
+def read_small_file(source: Source, file: str) -> bytes:
+    """The whole of a file that is not weights. Text comes as UTF-8 without a byte-order mark."""
+    data, size = source.peek(file, MAX_SMALL_FILE_BYTES)
+    if size > MAX_SMALL_FILE_BYTES:
+        raise _too_large(file)
+    if data.startswith(LFS_POINTER):
+        raise BadInputError(f"{file} is a Git LFS pointer, not the file.", "Run: git lfs pull")
+    if file.endswith((".json", ".jinja")) and (encoding := json.detect_encoding(data)) != "utf-8":
+        try:
+            return data.decode(encoding).encode()
+        except UnicodeError:
+            raise BadInputError(f"{file} is not text.", FETCH_AGAIN) from None
+    return data
+
+
+def parse_object(file: str, data: bytes) -> Config:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(
+            f"{file} is not valid JSON: {error}.", "Correct it, or export the model again."
+        ) from None
+    if not isinstance(value, dict):
+        raise BadInputError(f"{file} is not a JSON object.", FETCH_AGAIN)
+    return value
+
+
+def text_config(config: Config) -> Config:
+    """The language model's part, in a model that also sees or hears."""
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) else config
+
+
+def architecture(config: Config) -> str:
+    match config.get("architectures"):
+        case [str(name), *_]:
+            return name
+    return str(config.get("model_type"))
+
+
+def context_length(config: Config) -> int | None:
+    lengths = map(text_config(config).get, ("max_position_embeddings", "n_positions", "seq_length"))
+    return next((length for length in lengths if type(length) is int and length > 0), None)
+
+
+def check_config(name: str, config: Config) -> None:
+    kind = config.get("model_type")
+    if not isinstance(kind, str):
+        raise BadInputError(
+            f"The config.json of {name} names no model_type.",
+            "Save the model with transformers' save_pretrained.",
+        )
+    built_in = [kind.replace("_", "") + head for head in _BUILT_IN_HEADS]
+    if config.get("auto_map") and not (
+        kind in _BUILT_IN_TYPES and architecture(config).lower() in built_in
+    ):
+        raise BadInputError(
+            f"{name} needs remote code (auto_map in its config.json), which is never run here.",
+            "Use a model whose architecture is built into transformers. "
+            "If this one is, remove auto_map from config.json.",
+        )
+
+
+def existing_quantization(config: Config) -> str | None:
+    """The method by which the model says that it is already quantized."""
+    for part in (config, text_config(config)):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if found := part.get(key):
+                return str(found.get("quant_method", key) if isinstance(found, dict) else key)[:80]
+    return None
+
+
+def _too_large(file: str) -> BadInputError:
+    return BadInputError(
+        f"{file} is larger than the limit of {MAX_SMALL_FILE_BYTES >> 20} MiB.", FETCH_AGAIN
+    )

@@ -1,0 +1,1 @@
+"""Quantizing on the CPU, with neither torch nor, once the kernels are cached, numba or NumPy."""

@@ -1,0 +1,114 @@
+"""Compiles a kernel once for this CPU, and loads it from the cache ever after.
+
+Numba's own cache needs numba, whose import and set-up take as long as quantizing a billion
+weights. So the kernel's object code is kept instead, and llvmlite alone links it in.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+
+from tiltyard_quantizer import profiles
+from tiltyard_quantizer.profiles import Scheme
+
+Kernel = Callable[..., int]
+
+_SYMBOL = "kernel"
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_FINITE = ctypes.CFUNCTYPE(_COUNT, _POINTER, _COUNT)
+_QUANTIZE = ctypes.CFUNCTYPE(_COUNT, _POINTER, _COUNT, _COUNT, _POINTER, _POINTER, _POINTER)
+_lock = threading.Lock()
+
+
+def kernel(dtype: str, scheme: Scheme | None) -> Kernel:
+    """`kernels.quantize_kernel`, or with no scheme `finite_kernel`. A call releases the GIL."""
+    with _lock:
+        return _linked(dtype, scheme)[0]
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(home, "tiltyard", "kernels")
+
+
+@cache
+def _linked(dtype: str, scheme: Scheme | None) -> tuple[Kernel, object]:
+    """The function, and the engine that owns its memory."""
+    path = cache_folder() / f"{xxh3_128_hexdigest(repr((_build(), dtype, scheme)).encode())}.o"
+    code = _read(path)
+    if code is None:
+        code = _compile(dtype, scheme)
+        _write(path, code)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return (_QUANTIZE if scheme else _FINITE)(engine.get_function_address(_SYMBOL)), engine
+
+
+@cache
+def _host() -> tuple[str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system.
+        return llvm.get_host_cpu_name(), ""
+
+
+def _machine() -> Any:
+    cpu, features = _host()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=3, jit=True)
+
+
+@cache
+def _build() -> str:
+    """All that the object code depends on."""
+    files = (Path(__file__), Path(__file__).with_name("kernels.py"), Path(profiles.__file__))
+    sources = xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    return repr((sources, llvmlite.__version__, llvm.get_process_triple(), _host()))
+
+
+def _compile(dtype: str, scheme: Scheme | None) -> bytes:
+    from tiltyard_quantizer.cpu import kernels
+
+    compiled = kernels.quantize_kernel(dtype, scheme) if scheme else kernels.finite_kernel(dtype)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for function in module.functions:
+        if function.name == compiled.native_name:
+            function.name = _SYMBOL
+        elif not function.is_declaration:
+            function.linkage = "internal"
+    machine = _machine()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    builder.getModulePassManager().run(module, builder)
+    # A call into numba's runtime would crash a process that has not imported it.
+    needs = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
+    if needs:
+        raise RuntimeError(f"a kernel must stand alone, but calls {needs}")
+    return bytes(machine.emit_object(module))
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        data = path.read_bytes()
+        if data[:16] == xxh3_128_digest(data[16:]):
+            return data[16:]
+    return None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """Where nothing can be written, each process compiles for itself."""
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A torn or unfinished file fails its checksum, and is compiled again.
+        path.write_bytes(xxh3_128_digest(code) + code)

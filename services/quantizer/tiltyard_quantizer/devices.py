@@ -1,0 +1,38 @@
+"""Which device quantizes. torch is imported only where there is a driver for it to find."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from tiltyard_chassis.errors import BadInputError, require_extra
+
+# NVIDIA's driver on Linux, and under WSL.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_OLDEST_CAPABILITY = (8, 0)  # Triton's.
+
+
+def choose_device(asked: str) -> str:
+    """`cpu` or `cuda:N`, from `auto`, `cpu`, `cuda` or `cuda:N`."""
+    asked = asked.strip().lower()
+    if asked == "cpu":
+        return asked
+    if asked == "auto":
+        driver = any(Path(file).exists() for file in _DRIVER_FILES)
+        usable = driver and find_spec("torch") and find_spec("triton") and _can_run(0)
+        return "cuda:0" if usable else "cpu"
+    if not (named := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", asked)):
+        raise BadInputError(f"There is no device {asked!r}.", "Use auto, cpu, cuda or cuda:N.")
+    require_extra("cuda", "Quantizing on a GPU", "torch", "triton")
+    if not _can_run(index := int(named[1] or 0)):
+        raise BadInputError(
+            f"torch finds no CUDA GPU {index} of compute capability 8.0 or later.",
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device cpu.",
+        )
+    return f"cuda:{index}"
+
+
+def _can_run(index: int) -> bool:
+    import torch
+
+    present = torch.cuda.is_available() and index < torch.cuda.device_count()
+    return present and torch.cuda.get_device_capability(index) >= _OLDEST_CAPABILITY

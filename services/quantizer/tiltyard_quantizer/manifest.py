@@ -1,0 +1,105 @@
+"""The manifest: what an artifact is made of. It is written last, and so marks one complete."""
+
+import json
+from collections.abc import Mapping
+from typing import TypedDict
+
+from xxhash import xxh3_128_hexdigest
+
+from tiltyard_chassis.store import Store
+from tiltyard_quantizer.configs import architecture, context_length
+from tiltyard_quantizer.plan import Plan
+from tiltyard_quantizer.shards import Receipt
+
+MANIFEST = "tiltyard-manifest.json"
+# Raise it when the same source and profile come to give other values, so that none is reused.
+ROUNDING_VERSION = 1
+
+
+class File(TypedDict):
+    size: int
+    xxh3_128: str
+
+
+class Manifest(TypedDict):
+    """docs/quantizer.md says what each field means."""
+
+    manifest_version: int
+    fingerprint: str
+    source: str
+    revision: str | None
+    profile: str
+    group_size: int | None
+    calibration: str | None
+    architecture: str
+    context_length: int | None
+    num_parameters: int
+    quantized_parameters: int
+    source_bytes: int
+    size_bytes: int
+    device: str
+    threads: int
+    resumed_shards: int
+    reused_from: str | None
+    seconds: dict[str, float]
+    files: dict[str, File]
+    relative_errors: dict[str, float]
+    kept: dict[str, str]
+
+
+def fingerprint_of(plan: Plan, calibration: str | None) -> str:
+    """Equal for two runs only if either's files can stand in for the other's."""
+    facts = repr((ROUNDING_VERSION, plan.checkpoint.source.version, plan.profile, calibration))
+    headers = b"".join(shard.header for shard in plan.shards)
+    return xxh3_128_hexdigest(facts.encode() + headers + plan.small_files["config.json"])
+
+
+def describe(
+    plan: Plan, receipts: Mapping[str, Receipt], calibration: str | None, device: str, threads: int
+) -> Manifest:
+    checkpoint, scheme = plan.checkpoint, plan.selection.scheme
+    ordered = {shard.file: receipts[shard.file] for shard in plan.shards}
+    files = {name: File(size=r["size"], xxh3_128=r["xxh3_128"]) for name, r in ordered.items()}
+    for name, data in plan.small_files.items():
+        files[name] = File(size=len(data), xxh3_128=xxh3_128_hexdigest(data))
+    steps = [step for shard in plan.shards for step in shard.steps]
+    phases = ("read", "quantize", "checksum", "write")
+    return Manifest(
+        manifest_version=1,
+        fingerprint=fingerprint_of(plan, calibration),
+        source=checkpoint.source.name,
+        revision=checkpoint.source.revision,
+        profile=plan.profile,
+        group_size=scheme.group_size or None if scheme else None,
+        calibration=calibration,
+        architecture=architecture(checkpoint.config),
+        context_length=context_length(checkpoint.config),
+        num_parameters=checkpoint.num_parameters,
+        quantized_parameters=sum(step.tensor.elements for step in steps if step.quantizes),
+        source_bytes=checkpoint.weight_bytes,
+        size_bytes=plan.size,
+        device=device,
+        threads=threads,
+        resumed_shards=0,
+        reused_from=None,
+        seconds={p: round(sum(r["seconds"][p] for r in ordered.values()), 3) for p in phases},
+        files=files,
+        relative_errors={k: v for r in ordered.values() for k, v in r["relative_errors"].items()},
+        kept=plan.selection.kept,
+    )
+
+
+def write_manifest(store: Store, folder: str, manifest: Manifest) -> None:
+    store.write(f"{folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode() + b"\n")
+
+
+def complete_manifest(store: Store, folder: str, fingerprint: str) -> Manifest | None:
+    """The folder's manifest, if it has this fingerprint and each file is there at its size."""
+    try:
+        manifest: Manifest = json.loads(store.read(f"{folder}/{MANIFEST}") or b"")
+        if manifest["fingerprint"] != fingerprint:
+            return None
+        wanted = {(f"{folder}/{name}", file["size"]) for name, file in manifest["files"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return manifest if wanted <= set(store.files(folder)) else None

@@ -1,0 +1,156 @@
+"""Every byte's place in the artifact, decided from the headers alone.
+
+A plan does not depend on the machine, so any replica can finish what another began.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_quantizer.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint
+from tiltyard_quantizer.configs import existing_quantization
+from tiltyard_quantizer.experts import split_experts
+from tiltyard_quantizer.headers import ITEM_BYTES, Tensor, encode_header
+from tiltyard_quantizer.profiles import CALIBRATED, NUMBERS, Scheme, quantization_config
+from tiltyard_quantizer.selection import LAYER, Selection, select
+
+# A shard is the unit of parallel work and of resuming. These count the source's bytes.
+SHARDS_WANTED = 16
+MIN_SHARD_BYTES = 2**25
+MAX_SHARD_BYTES = 2**30
+
+_QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".absmax")
+
+
+class Step(NamedTuple):
+    """One tensor of the source, and what it becomes: itself, or values, scales and maybe shape."""
+
+    tensor: Tensor
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def quantizes(self) -> bool:
+        return len(self.outputs) > 1
+
+
+class Shard(NamedTuple):
+    file: str
+    steps: list[Step]
+    layout: list[Tensor]
+    """The outputs in the file's order."""
+    header: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(output.size for output in self.layout)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(step.tensor.size for step in self.steps)
+
+
+class Plan(NamedTuple):
+    checkpoint: Checkpoint
+    profile: str
+    selection: Selection
+    shards: list[Shard]
+    small_files: dict[str, bytes]
+    """config.json comes last, since no loader starts without it."""
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards) + sum(map(len, self.small_files.values()))
+
+
+def make_plan(checkpoint: Checkpoint, profile: str) -> Plan:
+    tensors, model_type = checkpoint.tensors, checkpoint.config["model_type"]
+    if profile != "none":
+        _refuse_quantized(checkpoint)
+        tensors = split_experts(tensors, model_type)
+    selection = select(tensors, model_type, NUMBERS[profile])
+    if profile == CALIBRATED:
+        tensors = sorted(tensors, key=lambda tensor: layer_of(tensor.name))
+    steps = [
+        Step(tensor, outputs_of(tensor, selection.scheme))
+        if selection.scheme and tensor.name in selection.quantized
+        else Step(tensor, (tensor,))
+        for tensor in tensors
+    ]
+    shards = _shards(steps)
+
+    config = {key: value for key, value in checkpoint.config.items() if key != "auto_map"}
+    if selection.scheme:
+        config["quantization_config"] = quantization_config(selection.scheme, selection.ignore)
+    small_files = dict(checkpoint.companions)
+    if len(shards) > 1:
+        places = {output.name: shard.file for shard in shards for output in shard.layout}
+        total = sum(output.size for shard in shards for output in shard.layout)
+        small_files[INDEX] = _json({"metadata": {"total_size": total}, "weight_map": places})
+    small_files[CONFIG] = _json(config)
+    return Plan(checkpoint, profile, selection, shards, small_files)
+
+
+def layer_of(name: str) -> int:
+    """The number of the layer that a tensor is in, or -1."""
+    return int(found[1]) if (found := LAYER.search(name)) else -1
+
+
+def outputs_of(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
+    name, (rows, columns) = tensor.name, tensor.shape
+    groups = columns // (scheme.group_size or columns)
+    scales = Tensor(f"{name}_scale", tensor.dtype, (rows, groups))
+    if scheme.number == "int4":
+        packed = Tensor(f"{name}_packed", "I32", (rows, columns // 8))
+        return packed, scales, Tensor(f"{name}_shape", "I64", (2,))
+    return Tensor(name, "F8_E4M3" if scheme.number == "fp8" else "I8", tensor.shape), scales
+
+
+def breaks_alignment(output: Tensor) -> bool:
+    """Such an output goes at its file's end, so that every tensor can be mapped where it lies."""
+    return output.size % 8 != 0
+
+
+def _refuse_quantized(checkpoint: Checkpoint) -> None:
+    signs = (
+        f"{tensor.name} is {tensor.dtype}"
+        for tensor in checkpoint.tensors
+        if tensor.name.endswith(_QUANTIZED_ENDINGS)
+        or (tensor.name.endswith(".weight") and ITEM_BYTES[tensor.dtype] == 1)
+    )
+    if sign := existing_quantization(checkpoint.config) or next(signs, None):
+        raise BadInputError(
+            f"{checkpoint.source.name} is already quantized ({sign}).",
+            "Use the original bf16, fp16 or fp32 model, or the profile `none` to keep this one.",
+        )
+
+
+def _shards(steps: Sequence[Step]) -> list[Shard]:
+    total = sum(step.tensor.size for step in steps)
+    target = min(max(total // SHARDS_WANTED, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
+    groups: list[list[Step]] = [[]]
+    filled = 0
+    for step in steps:
+        if filled > target // 8 and filled + step.tensor.size // 2 > target:
+            groups.append([])
+            filled = 0
+        groups[-1].append(step)
+        filled += step.tensor.size
+    if len(groups) == 1:
+        return [_shard(SINGLE_FILE, groups[0])]
+    return [
+        _shard(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        for number, group in enumerate(groups, 1)
+    ]
+
+
+def _shard(file: str, steps: list[Step]) -> Shard:
+    layout = sorted(
+        (output for step in steps for output in step.outputs),
+        key=lambda output: (1, -ITEM_BYTES[output.dtype]) if breaks_alignment(output) else (0, 0),
+    )
+    return Shard(file, steps, layout, encode_header(layout))
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

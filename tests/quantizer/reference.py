@@ -1,0 +1,43 @@
+"""Quantizing in plain torch. Every kernel must give these very bytes."""
+
+import torch
+
+from tiltyard_quantizer.profiles import SMALLEST_SCALE
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def quantize(weight, scheme):
+    """The stored values, the scales, and the relative error."""
+    rows, columns = weight.shape
+    groups = weight.float().view(rows, -1, scheme.group_size or columns)
+    # Tensors on both sides: on a GPU, torch divides by a number through its reciprocal.
+    reach = torch.full((1,), scheme.reach, device=weight.device)
+    scales = groups.abs().amax(-1, keepdim=True) / reach
+    scales = scales.clamp(min=SMALLEST_SCALE[NAMES[weight.dtype]]).to(weight.dtype)
+    scaled = groups * scales.float().reciprocal()
+    if scheme.number == "fp8":
+        values = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+    else:
+        top = 2 ** (scheme.bits - 1)
+        values = scaled.round().clamp(-top, top - 1).to(torch.int8)
+    # Both are in units of the largest scale, so that no square overflows.
+    weights = scales.float() / scales.max().float()
+    miss, norm = ((scaled - values.float()) * weights).norm(), (scaled * weights).norm()
+    values = values.view(rows, columns)
+    if scheme.number == "int4":
+        nibbles = (values + 8).to(torch.uint8)
+        values = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32)
+    return values, scales.squeeze(-1), (miss / norm).nan_to_num()
+
+
+def dequantize(values, scales):
+    if values.dtype == torch.int32:
+        values = (values.unsqueeze(-1) >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
+    groups = values.float().view(*scales.shape, -1)
+    return (groups * scales.float().unsqueeze(-1)).flatten(1)
+
+
+def raw(tensor):
+    return tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().tobytes()

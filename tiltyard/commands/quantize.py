@@ -1,0 +1,93 @@
+"""`tiltyard quantize`: the quantizer's own code, with no bus.
+
+Start-up is a good part of its time, so nothing here imports what a run does not use.
+"""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiltyard.output import JsonFlag, plain, print_json, progress_bar
+from tiltyard_chassis.errors import BadInputError
+
+if TYPE_CHECKING:
+    from tiltyard_quantizer.manifest import Manifest
+
+
+def quantize(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A model's folder, or a Hugging Face repo.")
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    profile: Annotated[
+        str, typer.Option(help="w8a8, fp8, w4a16, w4a16-calibrated or none.")
+    ] = "w8a8",
+    revision: Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Shards in flight. Default: one per core.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a quantized checkpoint that vLLM serves. Run it again to resume."""
+    from dataclasses import replace
+
+    from tiltyard_quantizer.checkpoint import inspect
+    from tiltyard_quantizer.destination import check_destination, quantize_into
+    from tiltyard_quantizer.devices import choose_device
+    from tiltyard_quantizer.pipeline import Run
+    from tiltyard_quantizer.plan import make_plan
+    from tiltyard_quantizer.profiles import profile_named
+    from tiltyard_quantizer.sources.locate import open_source
+
+    profile, destination = profile_named(profile), _expanded(str(destination))
+    check_destination(destination)
+    run = Run(device=choose_device(device), threads=threads)
+    plan = make_plan(inspect(open_source(*_located(source, revision), run.stop)), profile)
+    with progress_bar() as update:
+        run = replace(run, on_progress=lambda done, total: update("Quantizing", done, total))
+        manifest = quantize_into(plan, destination, run)
+    if as_json:
+        print_json(manifest)
+    else:
+        print(plain("\n".join(_summary(manifest, destination))))
+
+
+def _expanded(path: str) -> Path:
+    # Unlike Path's own, this leaves an unknown `~name` as it is.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _located(source: str, revision: str | None) -> tuple[str, str | None]:
+    """A folder that exists comes before a repo of the same name."""
+    path = _expanded(source)
+    if source and (os.path.lexists(path) or source.startswith(("/", ".", "~"))):
+        return str(path.absolute()), revision
+    from tiltyard_schemas.spec import split_repo
+
+    repo, pasted = split_repo(source)
+    if pasted and revision not in (None, pasted):
+        raise BadInputError("SRC and --revision name different revisions.", "Keep one.")
+    return repo, pasted or revision
+
+
+def _summary(manifest: "Manifest", destination: Path) -> list[str]:
+    errors, total = manifest["relative_errors"], manifest["num_parameters"]
+    lines = [
+        f"{destination}: {manifest['profile']}, {manifest['source_bytes'] / 1e6:,.1f} MB to "
+        f"{manifest['size_bytes'] / 1e6:,.1f} MB in {manifest['seconds']['total']:.2f} s "
+        f"on {manifest['device']}",
+        f"Quantized {len(errors):,} matrices, "
+        f"{manifest['quantized_parameters'] / total:.0%} of {total:,} parameters",
+    ]
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        lines.append(f"Largest relative error: {errors[worst]:.2%}, in {worst}")
+    examples = {reason: name for name, reason in reversed(manifest["kept"].items())}
+    for reason, count in Counter(manifest["kept"].values()).items():
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        lines.append(f"Kept {examples[reason]}{more}: {reason}")
+    return lines
