@@ -15,7 +15,9 @@ class Topic(StrEnum):
     CONTROL = "control"
     BATTLES = "battles"
     CONVERSATIONS = "conversations"
+    TALLIES = "tallies"
     RATINGS = "ratings"
+    RATING_DETAILS = "rating-details"
     RECORDS = "records"
     PROGRESS = "progress"
     DEAD_LETTERS = "dead-letters"
@@ -38,7 +40,9 @@ TRAITS = {
     Topic.CONTROL: TopicTraits("Requests, in one order.", single_partition=True, keeper="reaper"),
     Topic.BATTLES: TopicTraits("Votes, without their text.", keeper="scorer"),
     Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires"),
+    Topic.TALLIES: TopicTraits("Each partition's counts of votes.", "compacted"),
     Topic.RATINGS: TopicTraits("Each submission's latest rating.", "compacted"),
+    Topic.RATING_DETAILS: TopicTraits("Head-to-head counts and past ratings.", "compacted"),
     Topic.RECORDS: TopicTraits("Each submission's latest record.", "compacted"),
     Topic.PROGRESS: TopicTraits("Each submission's log lines and progress.", "expires"),
     Topic.DEAD_LETTERS: TopicTraits("Records that were refused, and why.", single_partition=True),

@@ -1,0 +1,19 @@
+"""Settings of battles and ratings."""
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
+
+class RatingsSettings(BaseModel):
+    """Ratings"""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    rating_interval_seconds: float = Field(2.0, gt=0)
+    """How often tallies are published and ratings are fitted again, while votes come in."""
+    rating_anchors: dict[str, FiniteFloat] = Field(default_factory=dict)
+    """Submissions, with the ratings that they are to have on average. A group that has none here
+    is anchored by its first two rated submissions, at 1000."""
+    store_conversations: bool = True
+    """Whether a battle's text is kept, for `tiltyard preferences`. Ratings do not need it."""
+    conversation_retention_days: float = Field(30.0, gt=0)
+    """How long a battle's text is kept, and how long the gateway takes a vote on the battle."""

@@ -1,0 +1,1 @@
+"""From votes to ratings: the tally, the Bradley-Terry fit, and the loops that publish them."""

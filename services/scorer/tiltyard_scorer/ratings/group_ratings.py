@@ -1,0 +1,98 @@
+"""One ranking group's counts, as the ratings that the scorer publishes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tiltyard_schemas.events.ratings import Z_95, Rated
+from tiltyard_scorer.ratings.bradley_terry import BASE, Fit
+from tiltyard_scorer.ratings.likelihood import DENSE_UP_TO
+from tiltyard_scorer.ratings.pair_counts import PairCounts
+
+FOUNDERS = 2
+SIMULATED = 3
+"""The column that follows wins, losses and ties."""
+
+
+@dataclass(frozen=True)
+class Group:
+    pairs: Mapping[tuple[str, str], Sequence[int]]
+    """Wins, losses, ties and simulated votes."""
+    seniority: Sequence[str]
+    """Its submissions, the first submitted first."""
+    battling: Collection[str]
+    leaders: int
+    """The errors of differences from this many of the best are published."""
+    anchors: Mapping[str, float] = field(default_factory=dict)
+    experiments: Sequence[Sequence[str]] = ()
+
+
+def rate_group(group: Group, before: Mapping[str, Rated]) -> dict[str, Rated]:
+    """A rating for each model that has a battle. Where it is as `before`, it is the same object."""
+    if not group.pairs:
+        return {}
+    fit = Fit(PairCounts.of_pairs(group.pairs), group.battling)
+    placed = [model for model in group.seniority if model in fit.index and not fit.flag(model)]
+    anchors = {model: group.anchors[model] for model in placed if model in group.anchors}
+    fit.anchor(anchors or dict.fromkeys(placed[:FOUNDERS], BASE))
+
+    simulated = Counter[str]()
+    for pair, counts in group.pairs.items():
+        if counts[SIMULATED]:
+            simulated.update(dict.fromkeys(pair, counts[SIMULATED]))
+    errors = _errors(fit, group, before)
+    differences = _difference_errors(fit, group, placed)
+    ratings = {}
+    for model, rating, battles, wins in zip(
+        fit.models, fit.ratings.tolist(), fit.battles.tolist(), fit.wins.tolist(), strict=True
+    ):
+        # Rounded, so that a vote among today's models does not republish all of history.
+        rating, reach = round(rating, 1), round(Z_95 * errors[model], 1)
+        fields = {
+            "celo_rating": rating,
+            "ci_low": round(rating - reach, 1),
+            "ci_high": round(rating + reach, 1),
+            "num_battles": int(battles),
+            "num_wins": wins,
+            "num_simulated": simulated[model],
+            "flag": fit.flag(model),
+            "difference_errors": differences.get(model, {}),
+        }
+        old = before.get(model)
+        ratings[model] = old if old and vars(old) == fields else Rated.model_validate(fields)
+    return ratings
+
+
+def _errors(fit: Fit, group: Group, before: Mapping[str, Rated]) -> dict[str, float]:
+    """Each costs a solve, so in a long history a model keeps its last until it gets a vote."""
+    kept = {}
+    if len(fit.models) > DENSE_UP_TO:
+        kept = {
+            model: old.standard_error
+            for model, battles in zip(fit.models, fit.battles.tolist(), strict=True)
+            if model not in group.battling
+            and (old := before.get(model))
+            and (old.num_battles, old.flag) == (battles, fit.flag(model))
+        }
+    due = [model for model in fit.models if model not in kept]
+    return kept | dict(zip(due, fit.errors(due).tolist(), strict=True))
+
+
+def _difference_errors(fit: Fit, group: Group, placed: list[str]) -> dict[str, dict[str, float]]:
+    battling = [model for model in placed if model in group.battling]
+    leaders = sorted(battling, key=lambda model: -fit.ratings[fit.index[model]])[: group.leaders]
+    wanted = [(battling, leaders)]
+    core = set(placed)
+    for arms in group.experiments:
+        rated = [arm for arm in arms if arm in core]
+        wanted.append((rated, rated))
+
+    found = defaultdict[str, dict[str, float]](dict)
+    for models, rivals in wanted:
+        if len(models) > 1:
+            columns = [models.index(rival) for rival in rivals]
+            errors = fit.difference_errors(models)[:, columns].round(1).tolist()
+            for model, row in zip(models, errors, strict=True):
+                found[model].update(zip(rivals, row, strict=True))
+                found[model].pop(model, None)
+    return found

@@ -1,0 +1,83 @@
+"""How each pair of models has fared: all that a Bradley-Terry fit needs to know of the votes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+WIN, LOSS, TIE = range(3)
+"""A vote's outcome for the first model of its pair, and its column in `PairCounts.outcomes`."""
+
+
+@dataclass(frozen=True)
+class PairCounts:
+    """One row for each pair that has met. `first` and `second` index `models`."""
+
+    models: Sequence[str]
+    first: Indices
+    second: Indices
+    outcomes: Floats
+
+    @classmethod
+    def of_votes(
+        cls, models: Sequence[str], first: Indices, second: Indices, outcome: Indices
+    ) -> Self:
+        size = len(models)
+        cells = (first * size + second) * 3 + outcome
+        if 3 * size * size <= len(cells):
+            counts = np.bincount(cells)
+            cells = np.flatnonzero(counts)
+            counts = counts[cells]
+        else:
+            cells, counts = np.unique(cells, return_counts=True)
+        pairs, outcome = np.divmod(cells, 3)
+        first, second = np.divmod(pairs, size)
+        outcome = np.where((first > second) & (outcome != TIE), WIN + LOSS - outcome, outcome)
+        unordered = np.minimum(first, second) * size + np.maximum(first, second)
+        pairs, row = np.unique(unordered, return_inverse=True)
+        outcomes = np.bincount(row * 3 + outcome, counts, 3 * len(pairs)).astype(float)
+        return cls(models, pairs // size, pairs % size, outcomes.reshape(-1, 3))
+
+    @classmethod
+    def of_pairs(cls, pairs: Mapping[tuple[str, str], Sequence[int]]) -> Self:
+        """From each pair's wins, losses and ties, for the first of the two."""
+        models = sorted({model for pair in pairs for model in pair})
+        index = {model: position for position, model in enumerate(models)}
+        return cls(
+            models,
+            np.array([index[first] for first, _ in pairs], np.intp),
+            np.array([index[second] for _, second in pairs], np.intp),
+            np.array([each[:3] for each in pairs.values()], float).reshape(-1, 3),
+        )
+
+    def where(self, rows: NDArray[np.bool_]) -> "PairCounts":
+        return PairCounts(self.models, self.first[rows], self.second[rows], self.outcomes[rows])
+
+    @property
+    def met(self) -> Floats:
+        """How many battles each pair has had."""
+        return self.outcomes @ np.ones(3)
+
+    @property
+    def score(self) -> Floats:
+        """The first model's wins in each pair, with a tie as half a win."""
+        return self.outcomes[:, WIN] + self.outcomes[:, TIE] / 2
+
+    def by_model(self, of_first: Floats, of_second: Floats) -> Floats:
+        """Sums a figure of each pair into a figure of each model."""
+        size = len(self.models)
+        total = np.bincount(self.first, of_first, size) + np.bincount(self.second, of_second, size)
+        return total.astype(float)
+
+    def battles(self) -> Floats:
+        met = self.met
+        return self.by_model(met, met)
+
+    def wins(self) -> Floats:
+        score = self.score
+        return self.by_model(score, self.met - score)
