@@ -12,6 +12,8 @@ class StressRound(Part):
     failed: int
     mean: float
     percentiles: dict[str, float]
+    failure: str | None = None
+    """Why the round did not pass: its commonest failure, or its latency."""
 
 
 class StressChecked(Outcome, topic=Topic.STRESS_CHECKED):
@@ -36,13 +38,38 @@ class StressCheckFailed(Failure, topic=Topic.STRESS_CHECKED):
 
 
 class Level(Part):
-    """What was measured with `batch_size` requests in flight. Times are in seconds."""
+    """What was measured with `batch_size` requests in flight. Times are in seconds.
+
+    A failed request counts as the whole timeout in each time, and not at all in a throughput.
+    """
 
     batch_size: int
+    """In an open loop, the mean number in flight."""
     throughput: float
+    """Requests answered a second."""
     latency_mean: float
     latency_p50: float
     latency_p90: float
+    latency_p99: float | None = None
+    latency_margin: float | None = None
+    """Half the width of the mean's 95% interval."""
+    time_to_first_token: float | None = None
+    time_per_output_token: float | None = None
+    """From the first token to the end of the request, over the tokens after the first."""
+    tokens_per_second: float | None = None
+    """Output tokens, of all `best_of` replies."""
+    cost_per_thousand_requests: float | None = None
+    rate: float | None = None
+    """In an open loop, the requests sent a second."""
+    requests: int | None = None
+    """How many were measured, the failed ones included."""
+    failed: int = 0
+    failure: str | None = None
+    """The commonest cause."""
+    seconds: float | None = None
+    """How long the level took, warm-up included."""
+    client_lag: float | None = None
+    """How late, on average, the client's event loop ran."""
 
 
 class ProfileLevelMeasured(Checkpoint, topic=Topic.RESULTS):
@@ -67,8 +94,20 @@ class Profiled(Outcome, topic=Topic.RESULTS):
     hardware: str
     budget_seconds: float
     throughput_at_budget: float | None = None
+    """Requests a second at which mean latency reaches the budget."""
+    ci_low: float | None = None
+    """With `ci_high`, its 95% interval. An end that lies outside the measured levels is null."""
+    ci_high: float | None = None
+    reason: str | None = None
+    """Why `throughput_at_budget` is null, if it is."""
     throughput_3p7s: float | None = None
+    """The same figure for a budget of 3.7 s, if the measured curve crosses that."""
     cost_per_thousand_requests: float | None = None
+    """At the budget, in the currency of the hardware's price."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    best_of: int | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def stage(self) -> StageName:

@@ -1,0 +1,50 @@
+"""The stress check and the profile."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_settings import NoDecode
+
+MOST_IN_FLIGHT = 4096
+MOST_SAMPLES = 1_000_000
+BatchSize = Annotated[int, Field(ge=1, le=MOST_IN_FLIGHT)]
+
+
+class StressSettings(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
+
+    check_slots: int = Field(8, ge=1)
+    """Stress checks that one replica runs at once."""
+    check_requests: int = Field(5, ge=1, le=MOST_SAMPLES)
+    """Requests in a round of the stress check, sent one after another."""
+    check_rounds: int = Field(3, ge=1)
+    """A round with a failure is repeated. After this many rounds the submission fails."""
+    check_timeout_seconds: float = Field(20, gt=0)
+    """A request of the check that takes longer has failed."""
+    check_max_mean_seconds: float | None = Field(None, gt=0)
+    """If set, a round with a higher mean latency does not pass."""
+
+    profile_slots: int = Field(2, ge=1)
+    """Profiles that one replica runs at once. They share its one event loop."""
+    profile_budget_seconds: float = Field(3.7, gt=0)
+    """The mean latency at which `throughput_at_budget` is read."""
+    profile_batches: Annotated[tuple[BatchSize, ...], NoDecode] = ()
+    """The numbers in flight of a fixed sweep, such as `1,3,5`. With none, the sweep is adaptive."""
+    profile_samples: int | None = Field(None, ge=1, le=MOST_SAMPLES)
+    """Requests measured at each level. By default 200 in a fixed sweep, and in an adaptive one as
+    many as the precision needs."""
+    profile_precision: float = Field(0.02, gt=0, lt=1)
+    """Half the width of the 95% interval that an adaptive sweep aims for, as a share."""
+    profile_max_batch_size: BatchSize = 512
+    """The most requests that an adaptive sweep puts in flight."""
+    profile_max_seconds: float = Field(1800, gt=0)
+    """An adaptive sweep starts no level after this long, and cuts levels short to fit."""
+    profile_timeout_seconds: float = Field(60, gt=0)
+    """A request of the profile that takes longer has failed."""
+
+    @field_validator("profile_batches", mode="before")
+    @classmethod
+    def _read_batches_as_typed(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.strip("[]() ").replace(",", " ").split()
+        return [value] if isinstance(value, int) else value

@@ -1,0 +1,76 @@
+"""The stress check: rounds of requests, one after another, until a round passes."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from tiltyard_chassis.clock import Clock
+from tiltyard_chassis.errors import TiltyardError
+from tiltyard_chassis.settings.stress import StressSettings
+from tiltyard_schemas.events.stress import StressRound
+from tiltyard_stress.estimates import percentiles
+
+RANKS = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
+
+
+class Check(NamedTuple):
+    rounds: tuple[StressRound, ...]
+    error: TiltyardError | None
+    """Why the last round did not pass; None if it did."""
+
+
+class TooSlowError(TiltyardError):
+    def __init__(self, mean: float, limit: float) -> None:
+        super().__init__(
+            f"The mean latency, {mean:.3g} s, is over the limit of {limit:g} s.",
+            "Lower best_of or the token limits, or serve the model on faster hardware.",
+        )
+
+
+def summarize_round(seconds: Sequence[float], failed: int, failure: str | None) -> StressRound:
+    """A failed request counts, with the time that it took to fail."""
+    return StressRound(
+        requests=len(seconds),
+        failed=failed,
+        mean=fmean(seconds),
+        percentiles=dict(zip(map(str, RANKS), percentiles(seconds, RANKS), strict=True)),
+        failure=failure,
+    )
+
+
+def objection(
+    seconds: Sequence[float], errors: Sequence[TiltyardError], max_mean: float | None
+) -> TiltyardError | None:
+    """Why a round does not pass: its commonest failure, else its latency."""
+    if errors:
+        causes = Counter(error.cause for error in errors)
+        return max(errors, key=lambda error: causes[error.cause])
+    if max_mean is not None and (mean := fmean(seconds)) > max_mean:
+        return TooSlowError(mean, max_mean)
+    return None
+
+
+async def run_check(
+    ask: Callable[[float], Awaitable[object]],
+    clock: Clock,
+    settings: StressSettings,
+    progress: Callable[[str, float, float], object],
+) -> Check:
+    """`ask(timeout)` sends one request, and raises a `TiltyardError` unless it gets a reply."""
+    rounds: list[StressRound] = []
+    while True:
+        seconds: list[float] = []
+        errors: list[TiltyardError] = []
+        for done in range(settings.check_requests):
+            progress(f"Stress check, round {len(rounds) + 1}", done, settings.check_requests)
+            started = clock.monotonic()
+            try:
+                await ask(settings.check_timeout_seconds)
+            except TiltyardError as failure:
+                errors.append(failure)
+            seconds.append(clock.monotonic() - started)
+        error = objection(seconds, errors, settings.check_max_mean_seconds)
+        rounds.append(summarize_round(seconds, len(errors), error.cause if error else None))
+        if error is None or len(rounds) == settings.check_rounds:
+            return Check(tuple(rounds), error)

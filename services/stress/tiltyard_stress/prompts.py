@@ -1,0 +1,46 @@
+"""Prompts of an exact length, no two of which a prefix cache can share."""
+
+from collections.abc import Sequence
+from itertools import count
+from random import Random
+
+# Each is one token in the usual tokenizers, with a space before it.
+WORDS = """
+about above across after again against air all almost alone along also always among animal answer
+area around ask away back bad base bear beauty bed before begin behind best better big bird black
+blue board boat body book both box boy bring build busy call came car care carry case cause center
+change check child city class clear close cold color come common cook country course cover cross
+cry cut dark day deep dog door down draw dream drive dry during each early earth east eat end enough
+even ever every eye face fact fall family far farm fast father feel few field fill final find fine
+fire first fish five fly follow food foot force form four free friend front full game girl give gold
+good great green ground group grow half hand happy hard head hear heat heavy help high hill hold
+home horse hot hour house idea island just keep kind king know land large last late laugh lead learn
+leave letter life light line list listen little live long look love low main make man map mark mean
+mind money moon more morning mother move music name near need never new next night north note number
+ocean often old open order other page paper part pass people picture piece place plan plant play
+point power press pull question quick rain reach read ready real red rest ride right river road rock
+room round rule run same school sea second ship short show side simple sing sleep slow small snow
+song sound south space stand star start stay step stone stop story street strong study sun table
+talk tell test think time town travel tree true turn under voice wait walk warm watch water week
+west white wind window winter wood word work world write year young
+""".split()  # noqa: SIM905
+
+# A prime, so that a first piece and the run after it all but never come round together.
+_STARTS = 65_521
+
+
+class Prompts:
+    """Runs of tokens or words. A first piece is used again only once all have been first."""
+
+    def __init__(self, pieces: Sequence[bytes], length: int, random: Random) -> None:
+        self._firsts = random.sample(pieces, len(pieces))
+        self._pool = random.choices(pieces, k=_STARTS + length)
+        self._length = length
+        self._numbers = count()
+
+    def next(self) -> list[bytes]:
+        number = next(self._numbers)
+        # Slicing a pool takes microseconds; drawing each token would cost more than the request.
+        start = number * self._length % _STARTS
+        first = self._firsts[number % len(self._firsts)]
+        return [first, *self._pool[start : start + self._length - 1]]
