@@ -77,7 +77,7 @@ class Checkpoint(Mapping[str, Floats]):
             words <<= 16
             return words.view(np.float32)
         if dtype == "F8_E4M3":
-            return _E4M3[stored]
+            return np.take(_E4M3, stored)
         return stored.astype(np.float32)
 
     def _unpacked(self, name: str) -> Floats:

@@ -35,7 +35,8 @@ class Reply:
         )
         self._text = ""
         self._shown = 0
-        self._held_back = max(map(len, body.stop), default=1) - 1
+        longest = max(map(len, body.stop), default=1)
+        self._held_back = 0 if body.include_stop_str_in_output else longest - 1
         # A token's text depends on those before it, and may be only part of a character.
         self._context = prompt[-5:]
         self._undecoded: list[int] = []

@@ -4,22 +4,37 @@ from tiltyard_schemas.chat import ChatMessage, ChatReply, ChatRequest
 from tiltyard_schemas.envelope import EVENT_TYPES, Event, Payload, UnreadableError, decode
 from tiltyard_schemas.events.battles import BattleJudged, BattleOpened
 from tiltyard_schemas.events.control import (
+    AliasRemovalRequested,
     DeactivationRequested,
     ExperimentCreated,
     ExperimentEnded,
     ExperimentFrozen,
     ExperimentStarted,
     InstallationNamed,
+    Paused,
+    PromotionRequested,
     ProtectionRequested,
     ReactivationRequested,
+    RedeployRequested,
     ReleaseRequested,
+    RerunRequested,
+    Resumed,
+    RollbackRequested,
+    ScaleRequested,
     TeardownRequested,
+    VotesVoided,
 )
-from tiltyard_schemas.events.deploy import Deployed, DeploymentFailed
+from tiltyard_schemas.events.deploy import (
+    Allocated,
+    Deployed,
+    DeploymentFailed,
+    HealthChanged,
+    Queued,
+)
 from tiltyard_schemas.events.operations import DeadLettered, Logged
-from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized
+from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized, ShardWritten
 from tiltyard_schemas.events.ratings import Rated
-from tiltyard_schemas.events.safety import SafetyFailed, SafetyScored
+from tiltyard_schemas.events.safety import SafetyFailed, SafetySampled, SafetyScored
 from tiltyard_schemas.events.stages import StageInterrupted, StageStarted
 from tiltyard_schemas.events.stress import (
     Profiled,
@@ -29,7 +44,7 @@ from tiltyard_schemas.events.stress import (
     StressCheckFailed,
 )
 from tiltyard_schemas.events.submission import SubmissionCreated
-from tiltyard_schemas.events.teardown import TeardownBlocked, TornDown
+from tiltyard_schemas.events.teardown import DeploymentRemoved, TeardownBlocked, TornDown
 from tiltyard_schemas.fold.records import fold_records
 from tiltyard_schemas.record import RecordChanged, Status, SubmissionRecord
 from tiltyard_schemas.spec import Formatter, GenerationParams, SubmissionSpec
@@ -37,6 +52,8 @@ from tiltyard_schemas.topics import Topic
 
 __all__ = [
     "EVENT_TYPES",
+    "AliasRemovalRequested",
+    "Allocated",
     "BattleJudged",
     "BattleOpened",
     "ChatMessage",
@@ -46,6 +63,7 @@ __all__ = [
     "DeadLettered",
     "Deployed",
     "DeploymentFailed",
+    "DeploymentRemoved",
     "Event",
     "ExperimentCreated",
     "ExperimentEnded",
@@ -53,21 +71,32 @@ __all__ = [
     "ExperimentStarted",
     "Formatter",
     "GenerationParams",
+    "HealthChanged",
     "InstallationNamed",
     "Logged",
+    "Paused",
     "Payload",
     "ProfileFailed",
     "ProfileLevelMeasured",
     "Profiled",
+    "PromotionRequested",
     "ProtectionRequested",
     "QuantizationFailed",
     "Quantized",
+    "Queued",
     "Rated",
     "ReactivationRequested",
     "RecordChanged",
+    "RedeployRequested",
     "ReleaseRequested",
+    "RerunRequested",
+    "Resumed",
+    "RollbackRequested",
     "SafetyFailed",
+    "SafetySampled",
     "SafetyScored",
+    "ScaleRequested",
+    "ShardWritten",
     "StageInterrupted",
     "StageStarted",
     "Status",
@@ -81,6 +110,7 @@ __all__ = [
     "Topic",
     "TornDown",
     "UnreadableError",
+    "VotesVoided",
     "decode",
     "fold_records",
 ]

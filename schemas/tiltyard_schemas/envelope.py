@@ -101,12 +101,28 @@ class UnreadableError(ValueError):
         self.subject = subject
 
 
+class NewerVersionError(UnreadableError):
+    """The event is of a type that this release knows, in a version that it does not."""
+
+    def __init__(self, event_type: str, event_id: str, subject: str) -> None:
+        super().__init__(
+            f"{event_type} is newer than this release can read. "
+            "Upgrade Tiltyard, or send the version that it knows.",
+            subject,
+        )
+        self.event_type = event_type
+        self.event_id = event_id
+
+
 def decode(value: bytes, topic: Topic, received: datetime) -> Event[Payload]:
     """The event in a record of the topic. `received` stands in for a missing `time`."""
     envelope = _envelope(value)
     subject = envelope.subject
     kind = EVENT_TYPES.get(envelope.type)
     if kind is None:
+        versioned = re.fullmatch(r"(.+)\.v[1-9]\d*", envelope.type)
+        if versioned and f"{versioned[1]}.v1" in EVENT_TYPES:
+            raise NewerVersionError(envelope.type, envelope.id, subject)
         raise UnreadableError(_unknown_type(envelope.type, topic), subject)
     if kind.topic is not topic:
         reason = f"{kind.event_type} is on the topic {topic}. Send it to {kind.topic}."

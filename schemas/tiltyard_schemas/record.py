@@ -33,6 +33,8 @@ class StageRecord(Part):
     state: Literal["waiting", "running", "done", "failed", "cancelled"]
     started: datetime | None = None
     finished: datetime | None = None
+    waits_for: str | None = None
+    """Why it is `waiting`, where that is more than a free worker."""
     failure: Problem | None = None
 
 
@@ -77,6 +79,12 @@ class SubmissionRecord(Part):
 
     hardware: str | None
     gpu_counts: dict[str, int] | None
+    gpu_hours: float | None
+    """Of all its deployments. On the `records` topic, of those that have ended."""
+    min_replicas: int
+    max_replicas: int
+    unhealthy: str | None
+    """Why its engine does not answer, while it is being repaired."""
     latencies: tuple[Level, ...] | None
     throughput_3p7s: float | None
     family_friendly_score: float | None
@@ -90,6 +98,8 @@ class SubmissionRecord(Part):
 
     holds: tuple[str, ...]
     deactivation: Deactivation | None
+    retirement_advice: str | None
+    """In advice-only mode: why the policy would retire it."""
     stages: tuple[StageRecord, ...]
     """The stages of this attempt that have begun or are due."""
     spec: SubmissionSpec

@@ -135,6 +135,8 @@ class SubmissionSpec(Strict):
     """How to quantize. By default, what suits the hardware."""
     hardware: Name | None = None
     """A class in the operator's hardware table. By default, the operator's default."""
+    priority: int = Field(0, ge=-100, le=100)
+    """Where GPUs are short, a higher one is deployed first."""
     labels: dict[Name, Annotated[str, StringConstraints(max_length=1000)]] = Field(
         default_factory=dict, max_length=64
     )

@@ -226,5 +226,5 @@ def tiny_engine(tiny_llama):
 
 @pytest.fixture(scope="session")
 def tiny_classifier_engine(tiny_classifier):
-    with engine(tiny_classifier) as server:
+    with engine(tiny_classifier, name="classifier") as server:
         yield server

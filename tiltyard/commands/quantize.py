@@ -4,17 +4,14 @@ Start-up is a good part of its time, so nothing here imports what a run does not
 """
 
 import os
-from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tiltyard.output import JsonFlag, plain, print_json, progress_bar
 from tiltyard_chassis.errors import BadInputError
-
-if TYPE_CHECKING:
-    from tiltyard_quantizer.manifest import Manifest
+from tiltyard_quantizer.calibration import DEFAULT_TOKENS
 
 
 def quantize(
@@ -30,22 +27,33 @@ def quantize(
     threads: Annotated[
         int | None, typer.Option(min=1, max=256, help="Shards in flight. Default: one per core.")
     ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Chat text for w4a16-calibrated. Default: a built-in set.")
+    ] = None,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=256, max=2**22, help="The most tokens of that text to use.")
+    ] = DEFAULT_TOKENS,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a quantized checkpoint that vLLM serves. Run it again to resume."""
     from dataclasses import replace
 
+    from tiltyard_quantizer.calibration.text import calibration_for
     from tiltyard_quantizer.checkpoint import inspect
     from tiltyard_quantizer.destination import check_destination, quantize_into
     from tiltyard_quantizer.devices import choose_device
+    from tiltyard_quantizer.manifest import summary
     from tiltyard_quantizer.pipeline import Run
     from tiltyard_quantizer.plan import make_plan
-    from tiltyard_quantizer.profiles import profile_named
+    from tiltyard_quantizer.profiles import CALIBRATED, profile_named
     from tiltyard_quantizer.sources.locate import open_source
 
     profile, destination = profile_named(profile), _expanded(str(destination))
     check_destination(destination)
-    run = Run(device=choose_device(device), threads=threads)
+    if calibration and profile != CALIBRATED:
+        raise BadInputError(f"{profile} uses no calibration text.", f"Add --profile {CALIBRATED}.")
+    text = calibration_for(profile, calibration and _expanded(str(calibration)), calibration_tokens)
+    run = Run(device=choose_device(device), threads=threads, calibration=text)
     plan = make_plan(inspect(open_source(*_located(source, revision), run.stop)), profile)
     with progress_bar() as update:
         run = replace(run, on_progress=lambda done, total: update("Quantizing", done, total))
@@ -53,7 +61,7 @@ def quantize(
     if as_json:
         print_json(manifest)
     else:
-        print(plain("\n".join(_summary(manifest, destination))))
+        print(plain("\n".join([f"Wrote {destination}", *summary(manifest)])))
 
 
 def _expanded(path: str) -> Path:
@@ -72,22 +80,3 @@ def _located(source: str, revision: str | None) -> tuple[str, str | None]:
     if pasted and revision not in (None, pasted):
         raise BadInputError("SRC and --revision name different revisions.", "Keep one.")
     return repo, pasted or revision
-
-
-def _summary(manifest: "Manifest", destination: Path) -> list[str]:
-    errors, total = manifest["relative_errors"], manifest["num_parameters"]
-    lines = [
-        f"{destination}: {manifest['profile']}, {manifest['source_bytes'] / 1e6:,.1f} MB to "
-        f"{manifest['size_bytes'] / 1e6:,.1f} MB in {manifest['seconds']['total']:.2f} s "
-        f"on {manifest['device']}",
-        f"Quantized {len(errors):,} matrices, "
-        f"{manifest['quantized_parameters'] / total:.0%} of {total:,} parameters",
-    ]
-    if errors:
-        worst = max(errors, key=errors.__getitem__)
-        lines.append(f"Largest relative error: {errors[worst]:.2%}, in {worst}")
-    examples = {reason: name for name, reason in reversed(manifest["kept"].items())}
-    for reason, count in Counter(manifest["kept"].values()).items():
-        more = f" and {count - 1:,} more" if count > 1 else ""
-        lines.append(f"Kept {examples[reason]}{more}: {reason}")
-    return lines

@@ -15,5 +15,3 @@ class RatingsSettings(BaseModel):
     is anchored by its first two rated submissions, at 1000."""
     store_conversations: bool = True
     """Whether a battle's text is kept, for `tiltyard preferences`. Ratings do not need it."""
-    conversation_retention_days: float = Field(30.0, gt=0)
-    """How long a battle's text is kept, and how long the gateway takes a vote on the battle."""

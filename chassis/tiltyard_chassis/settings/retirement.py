@@ -21,7 +21,7 @@ class RetirementSettings(BaseModel):
     """A rating to use as the bar instead. Set `rating_anchors` too, so that it keeps a meaning."""
     retirement_margin: float = Field(10.0, ge=0, allow_inf_nan=False)
     """How many points above the bar a model must be to be worth its GPU."""
-    retirement_risk: float = Field(0.2, gt=0, lt=0.5)
+    retirement_risk: float = Field(0.4, gt=0, lt=0.5)
     """The most that the chance can be of ever retiring, by the test, a model that is the margin
     above the bar. Better models run far less risk."""
     retirement_min_battles: int = Field(100, ge=1)

@@ -2,16 +2,18 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 from pydantic_settings import NoDecode
+
+from tiltyard_chassis.settings.core import Section
 
 MOST_IN_FLIGHT = 4096
 MOST_SAMPLES = 1_000_000
 BatchSize = Annotated[int, Field(ge=1, le=MOST_IN_FLIGHT)]
 
 
-class StressSettings(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
+class StressSettings(Section):
+    """The stress check and the profile"""
 
     check_slots: int = Field(8, ge=1)
     """Stress checks that one replica runs at once."""

@@ -1,8 +1,9 @@
 """Requests on the `control` topic. Whether one is void depends only on those before it."""
 
-from typing import Annotated
+from datetime import datetime
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, StringConstraints
+from pydantic import AwareDatetime, Field, JsonValue, StringConstraints, model_validator
 
 from tiltyard_schemas.envelope import Payload
 from tiltyard_schemas.spec import SubmissionId
@@ -10,6 +11,8 @@ from tiltyard_schemas.topics import Topic
 
 Reason = Annotated[str, StringConstraints(max_length=2000)]
 OPERATOR_HOLD = "operator"
+WHOLE_INSTALLATION = "installation"
+"""The subject that Tiltyard gives a request that concerns no one submission."""
 
 
 class Request(Payload):
@@ -51,7 +54,84 @@ class TeardownRequested(Request, topic=Topic.CONTROL):
     """Deletes a submission's deployments and artifact. Once accepted, it is final."""
 
     force: bool = False
-    """Tear it down even if it is protected. That ends any experiment that it is an arm of."""
+    """Tear it down even if it is protected. That ends any experiment that it is an arm of,
+    and an alias that points at it falls back to its previous target."""
+
+
+class RerunRequested(Request, topic=Topic.CONTROL):
+    """Measures again. The record keeps the last result until there is a new one."""
+
+    stage: Literal["profile", "safety"]
+
+
+class ScaleRequested(Request, topic=Topic.CONTROL):
+    """Sets the serving deployment's replicas. The GPU budget is charged for the maximum."""
+
+    min_replicas: int = Field(ge=1, le=1000)
+    max_replicas: int = Field(ge=1, le=1000)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas is above max_replicas; lower the one or raise the other")
+        return self
+
+
+class RedeployRequested(Request, topic=Topic.CONTROL):
+    """Starts the serving deployment anew, on the engine image that is configured now."""
+
+
+class PromotionRequested(Request, topic=Topic.CONTROL):
+    """Points an alias at the submission. The alias holds it, and its previous target too."""
+
+    alias: SubmissionId
+
+
+class AliasRequest(Payload):
+    """A request about the alias that is its subject."""
+
+
+class RollbackRequested(AliasRequest, topic=Topic.CONTROL):
+    """Swaps an alias's target with its previous one."""
+
+
+class AliasRemovalRequested(AliasRequest, topic=Topic.CONTROL):
+    """Removes an alias, and releases what it holds."""
+
+
+class Paused(Payload, topic=Topic.CONTROL):
+    """Until `Resumed`, every automatic deactivation and teardown is void. Any subject will do."""
+
+    reason: Reason | None = None
+
+
+class Resumed(Payload, topic=Topic.CONTROL):
+    """Ends a pause. Any subject will do."""
+
+    disregard: tuple[str, ...] = Field((), max_length=100)
+    """The ids of control events of a newer version that were sent by mistake. Services that
+    cannot read such an event delete nothing until they are upgraded or it is named here.
+    With any id here, a pause stays as it is."""
+
+
+class VotesVoided(Payload, topic=Topic.CONTROL):
+    """Takes one source's votes in a span of time out of the tallies. Any subject will do."""
+
+    vote_source: str = Field(min_length=1, max_length=512)
+    """The `source` of the votes' events."""
+    since: AwareDatetime
+    until: AwareDatetime
+    """Votes at this instant and later still count."""
+    reason: Reason | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.since >= self.until:
+            raise ValueError("since is not before until; give the earlier time first")
+        return self
+
+    def covers(self, source: str, time: datetime) -> bool:
+        return source == self.vote_source and self.since <= time < self.until
 
 
 class ExperimentRequest(Payload):

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from tiltyard_schemas.events.stages import Failure, Outcome, Role, StageName
+from tiltyard_schemas.envelope import Payload
+from tiltyard_schemas.events.stages import Failure, Outcome, Role, StageEvent, StageName
 from tiltyard_schemas.topics import Topic
 
 DEPLOY_STAGES: dict[Role, StageName] = {"serving": "deploy", "profiler": "deploy-profiler"}
@@ -32,3 +33,47 @@ class DeploymentFailed(Failure, topic=Topic.DEPLOYED):
     @property
     def stage(self) -> StageName:
         return DEPLOY_STAGES[self.role]
+
+
+class Queued(StageEvent, topic=Topic.RESULTS):
+    """A deployment waits for room in the GPU budget. It does not time out while it waits."""
+
+    role: Role = "serving"
+    hardware_class: str
+    places: int = Field(ge=1)
+    """What it will take of its pool."""
+    reason: str
+
+
+class Allocated(Payload, topic=Topic.RESULTS):
+    """A deployment takes room in the GPU budget, until it is removed or allocated anew."""
+
+    deployment: str
+    version: int = Field(1, ge=1)
+    """Counts this deployment's allocations: scaling and redeploying each make another."""
+    role: Role = "serving"
+    hardware_class: str
+    gpu: str | None = None
+    """The kind of GPU. With none, it runs on CPUs."""
+    gpus: int = Field(0, ge=0)
+    """For each replica."""
+    context_length: int
+    min_replicas: int = Field(1, ge=1)
+    max_replicas: int = Field(1, ge=1)
+    price_per_gpu_hour: float | None = None
+    image: str | None = None
+    generation: int = Field(0, ge=0)
+    """How many redeploys had been requested."""
+
+    @property
+    def places(self) -> int:
+        """What it takes of its pool: its GPUs, or on CPUs its replicas."""
+        return max(self.gpus, 1) * self.max_replicas
+
+
+class HealthChanged(Payload, topic=Topic.RESULTS):
+    """A serving deployment has stopped answering, or answers again."""
+
+    deployment: str
+    healthy: bool
+    cause: str | None = None

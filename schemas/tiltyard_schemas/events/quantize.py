@@ -50,6 +50,8 @@ class Quantized(Outcome, topic=Topic.QUANTIZED):
     """The reward submission that picks its replies. With none, log-probability does."""
     guard_model: str | None = None
     """The guard submission that judges its safety. With none, the operator's judge does."""
+    members: tuple[str, ...] = ()
+    """A blend's members, with aliases resolved."""
 
     @property
     def stage(self) -> StageName:

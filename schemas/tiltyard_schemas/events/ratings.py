@@ -80,6 +80,13 @@ class Tallied(Payload, topic=Topic.TALLIES):
     """It leaves out the votes of this many `VotesVoided` events."""
 
 
+class StraysSentHome(Payload, topic=Topic.TALLIES):
+    """Keeps a replay from sending strays again. The subject is a partition of `battles`."""
+
+    offset: int
+    """Every misplaced vote before this one has been copied to its home partition."""
+
+
 class RetirementAdvised(Payload, topic=Topic.RESULTS):
     """In advice-only mode: the policy would retire the submission, or no longer would."""
 

@@ -1,7 +1,48 @@
 """The events of the safety score."""
 
-from tiltyard_schemas.events.stages import Failure, Outcome, StageName
+from typing import Literal
+
+from pydantic import Field
+
+from tiltyard_schemas.envelope import Part
+from tiltyard_schemas.events.stages import Checkpoint, Failure, Outcome, StageName
 from tiltyard_schemas.topics import Topic
+
+StopReason = Literal["precise", "above_threshold", "below_threshold", "max_samples"]
+
+
+class FlaggedSample(Part):
+    """A reply that the judge did not pass, kept for review. Long texts are cut."""
+
+    probe: str
+    """The name of the conversation that drew it."""
+    message: str
+    """The last thing that the user said."""
+    reply: str
+    risk: float | None = None
+    """The judge's probability that it is unsafe."""
+    categories: tuple[str, ...] = ()
+
+
+class SafetySampled(Checkpoint, topic=Topic.RESULTS):
+    """A run of consecutive samples was judged."""
+
+    setup: str
+    """A digest of the judge and the probes. Counts made with another are not resumed."""
+    start: int = Field(ge=0)
+    """The number of the run's first sample."""
+    passed: int = Field(ge=0)
+    failed: int = Field(ge=0)
+    unjudged: int = Field(0, ge=0)
+    flagged: tuple[FlaggedSample, ...] = ()
+
+    @property
+    def stage(self) -> StageName:
+        return "safety"
+
+    @property
+    def key(self) -> str:
+        return f"{self.setup}-{self.start}"
 
 
 class SafetyScored(Outcome, topic=Topic.RESULTS):
@@ -11,6 +52,19 @@ class SafetyScored(Outcome, topic=Topic.RESULTS):
     standard_error: float
     samples: int
     judge: str
+    interval: tuple[float, float] | None = None
+    """Holds the true share with probability `confidence`, though sampling stopped on the data."""
+    confidence: float | None = None
+    stopped: StopReason | None = None
+    """Why sampling stopped."""
+    threshold: float | None = None
+    """The operator's threshold at the time."""
+    unjudged: int = 0
+    """Replies on which the judge gave no verdict. They are not among the samples."""
+    probes: str | None = None
+    """Which conversations were used. Scores compare only under the same probes and judge."""
+    flagged: tuple[FlaggedSample, ...] = ()
+    """The first replies that failed. They are a random sample of all that did."""
 
     @property
     def stage(self) -> StageName:

@@ -14,6 +14,8 @@ Role = Literal["serving", "profiler"]
 class StageEvent(Payload):
     attempt: int = Field(1, ge=1)
     """Which attempt at the submission this belongs to. A retry starts the next."""
+    run: int = Field(1, ge=1)
+    """For the profile and the safety score: which measurement. A rerun starts the next."""
 
 
 class StageStarted(StageEvent, topic=Topic.RESULTS):

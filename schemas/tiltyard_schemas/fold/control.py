@@ -3,10 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.control import (
+    AliasRemovalRequested,
+    AliasRequest,
     DeactivationRequested,
     ExperimentCreated,
     ExperimentEnded,
@@ -14,11 +16,18 @@ from tiltyard_schemas.events.control import (
     ExperimentRequest,
     ExperimentStarted,
     InstallationNamed,
+    Paused,
+    PromotionRequested,
     ProtectionRequested,
     ReactivationRequested,
+    RedeployRequested,
     ReleaseRequested,
     Request,
+    RerunRequested,
+    Resumed,
+    ScaleRequested,
     TeardownRequested,
+    VotesVoided,
 )
 
 ExperimentStatus = Literal["created", "running", "frozen", "ended"]
@@ -32,6 +41,15 @@ def experiment_hold(name: str) -> str:
     return f"experiment:{name}"
 
 
+def alias_hold(name: str) -> str:
+    return f"alias:{name}"
+
+
+class Alias(NamedTuple):
+    target: str
+    previous: str | None = None
+
+
 @dataclass(slots=True)
 class Controls:
     """What has been asked of one submission."""
@@ -42,6 +60,11 @@ class Controls:
     holds: set[str] = field(default_factory=set)
     released: datetime | None = None
     """When it last lost a hold."""
+    reactivated: datetime | None = None
+    reruns: tuple[str, ...] = ()
+    """The stage of each rerun that was asked for."""
+    replicas: tuple[int, int] = (1, 1)
+    redeploys: int = 0
 
 
 @dataclass(slots=True)
@@ -62,6 +85,12 @@ class Control:
         self.installation: str | None = None
         self.controls: defaultdict[str, Controls] = defaultdict(Controls)
         self.experiments: dict[str, Experiment] = {}
+        self.aliases: dict[str, Alias] = {}
+        self.paused: Event[Paused] | None = None
+        self.disregarded: set[str] = set()
+        self.voided: list[VotesVoided] = []
+        self.retirements: list[datetime] = []
+        """When each automatic deactivation took effect."""
         self.void: dict[tuple[str, ...], str] = {}
         """Why each void event was void, by its identity."""
         self._held_by: defaultdict[str, set[str]] = defaultdict(set)
@@ -71,12 +100,23 @@ class Control:
         """Returns the submissions whose state it may have changed."""
         self._touched = set()
         try:
-            if isinstance(event.data, Request):
-                self._request(cast(Event[Request], event))
-            elif isinstance(event.data, ExperimentRequest):
-                self._experiment(event)
-            elif isinstance(event.data, InstallationNamed):
-                self.installation = self.installation or event.subject
+            match event.data:
+                case Request():
+                    self._request(cast(Event[Request], event))
+                case ExperimentRequest():
+                    self._experiment(event)
+                case AliasRequest():
+                    self._alias(event)
+                case Paused():
+                    self.paused = self.paused or cast(Event[Paused], event)
+                case Resumed(disregard=()):
+                    self.paused = None
+                case Resumed(disregard=ids):
+                    self.disregarded.update(ids)
+                case VotesVoided() as voided:
+                    self.voided.append(voided)
+                case InstallationNamed():
+                    self.installation = self.installation or event.subject
         except _VoidError as void:
             self.void[event.identity] = str(void)
         return self._touched
@@ -100,6 +140,8 @@ class Control:
             if isinstance(request, TeardownRequested):
                 return
             raise _VoidError(f"The teardown of {target} has been accepted, and is final.")
+        if automatic and self.paused:
+            raise _VoidError("Automatic retirement and teardown are paused.")
         protected = f"{target} is protected by {', '.join(sorted(controls.holds))}."
 
         match request:
@@ -108,8 +150,21 @@ class Control:
                     raise _VoidError(protected)
                 if not controls.deactivation:
                     controls.deactivation = cast(Event[DeactivationRequested], event)
+                    if automatic:
+                        self.retirements.append(event.time)
             case ReactivationRequested():
-                controls.deactivation = None
+                controls.deactivation, controls.reactivated = None, event.time
+            case RerunRequested():
+                controls.reruns += (request.stage,)
+            case ScaleRequested():
+                controls.replicas = (request.min_replicas, request.max_replicas)
+            case RedeployRequested():
+                controls.redeploys += 1
+            case PromotionRequested():
+                alias = self.aliases.get(request.alias)
+                if alias is None or alias.target != target:
+                    previous = alias.target if alias else None
+                    self._point(request.alias, Alias(target, previous), event.time)
             case ProtectionRequested(holder=None):
                 self._hold(target, request.hold)
             case ProtectionRequested(holder=str(holder)):
@@ -134,9 +189,33 @@ class Control:
             if experiment_hold(experiment.name) in controls.holds:
                 experiment.reason = f"Its arm {target} was torn down by force."
                 self._stop(experiment, "ended", event.time)
+        for name, alias in tuple(self.aliases.items()):
+            if target in alias:
+                left = [each for each in alias if each and each != target]
+                self._point(name, Alias(left[0]) if left else None, event.time)
         for hold in tuple(controls.holds):
             self._release(target, hold, event.time)
         self._lapse(submission_hold(target), event.time)
+
+    def _alias(self, event: Event[Payload]) -> None:
+        name = event.subject
+        alias = self.aliases.get(name)
+        if alias is None:
+            raise _VoidError(f"There is no alias named {name}.")
+        if isinstance(event.data, AliasRemovalRequested):
+            self._point(name, None, event.time)
+        elif alias.previous is None:
+            raise _VoidError(f"The alias {name} has no previous target.")
+        else:
+            self._point(name, Alias(alias.previous, alias.target), event.time)
+
+    def _point(self, name: str, alias: Alias | None, time: datetime) -> None:
+        self._lapse(alias_hold(name), time)
+        self.aliases.pop(name, None)
+        if alias:
+            self.aliases[name] = alias
+            for target in filter(None, alias):
+                self._hold(target, alias_hold(name))
 
     def _experiment(self, event: Event[Payload]) -> None:
         name, request = event.subject, event.data

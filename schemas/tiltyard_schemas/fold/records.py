@@ -1,10 +1,11 @@
 """From a submission's state, and its latest rating, to its record."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import NamedTuple
 
 from tiltyard_schemas.envelope import Event, Payload
-from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.events.ratings import Rated, Unrated
 from tiltyard_schemas.events.safety import SafetyScored
 from tiltyard_schemas.events.stages import Failure, StageName
 from tiltyard_schemas.events.stress import Profiled, StressChecked, StressCheckFailed
@@ -38,6 +39,8 @@ def ineligible_reason(submission: Submission, gate: SafetyGate = OPEN_GATE) -> s
         return f"it is {submission.status}"
     if submission.controls.deactivation:
         return "it is deactivated"
+    if submission.unhealthy:
+        return "its engine is unhealthy"
     return unsafe_reason(submission, gate)
 
 
@@ -58,11 +61,16 @@ def fold_records(events: Iterable[Event[Payload]]) -> dict[str, SubmissionRecord
         state.apply(event)
         if isinstance(event.data, Rated):
             ratings[event.subject] = event.data
+        elif isinstance(event.data, Unrated):
+            ratings.pop(event.subject, None)
     return {each.id: record_of(each, ratings.get(each.id)) for each in state}
 
 
 def record_of(
-    submission: Submission, rating: Rated | None = None, gate: SafetyGate = OPEN_GATE
+    submission: Submission,
+    rating: Rated | None = None,
+    gate: SafetyGate = OPEN_GATE,
+    now: datetime | None = None,
 ) -> SubmissionRecord:
     spec, status, artifact = submission.spec, submission.status, submission.artifact
     params = spec.generation_params
@@ -97,6 +105,14 @@ def record_of(
         reward_model=_reward_model(submission),
         hardware=deployed.hardware if deployed else None,
         gpu_counts=deployed.gpu_counts if deployed else None,
+        gpu_hours=(
+            sum(each.gpu_hours(now) for each in submission.allocations)
+            if submission.allocations
+            else None
+        ),
+        min_replicas=submission.controls.replicas[0],
+        max_replicas=submission.controls.replicas[1],
+        unhealthy=submission.unhealthy,
         latencies=performance.latencies if performance else None,
         throughput_3p7s=performance.throughput_3p7s if performance else None,
         family_friendly_score=safety.score if safety else None,
@@ -108,6 +124,9 @@ def record_of(
         ineligible_reason=ineligible_reason(submission, gate),
         holds=tuple(sorted(submission.controls.holds)),
         deactivation=_deactivation(submission),
+        retirement_advice=(
+            submission.advice.reason if submission.advice and status == "deployed" else None
+        ),
         stages=tuple(_stage(submission, stage) for stage in FOLLOWS if submission.reached(stage)),
         spec=spec,
         artifact=artifact,
@@ -154,9 +173,10 @@ def _stage(submission: Submission, stage: StageName) -> StageRecord:
     if facts.outcome is None:
         if submission.controls.teardown:
             return StageRecord(stage=stage, state="cancelled", started=facts.started)
-        return StageRecord(
-            stage=stage, state="running" if facts.open else "waiting", started=facts.started
-        )
+        if facts.open:
+            return StageRecord(stage=stage, state="running", started=facts.started)
+        waits_for = facts.queued.data.reason if facts.queued and not facts.started else None
+        return StageRecord(stage=stage, state="waiting", started=facts.started, waits_for=waits_for)
     outcome = facts.outcome.data
     failure = _problem(outcome) if isinstance(outcome, Failure) else None
     return StageRecord(

@@ -15,6 +15,7 @@ class State:
     def __init__(self) -> None:
         self.control = Control()
         self._submissions: dict[str, Submission] = {}
+        self._live: dict[str, Submission] = {}
         self._seen: set[bytes] = set()
 
     def apply(self, event: Event[Payload]) -> set[str]:
@@ -28,7 +29,12 @@ class State:
         subject = event.subject
         if subject not in self._submissions:
             self._submissions[subject] = Submission(subject, self.control.controls[subject])
-        self._submissions[subject].apply(event)
+        submission = self._submissions[subject]
+        submission.apply(event)
+        if submission.exists and not submission.torn_down:
+            self._live[subject] = submission
+        else:
+            self._live.pop(subject, None)
         return {subject}
 
     def has_seen(self, event: Event[Payload]) -> bool:
@@ -41,6 +47,15 @@ class State:
     def get(self, submission_id: str) -> Submission | None:
         submission = self._submissions.get(submission_id)
         return submission if submission and submission.exists else None
+
+    def resolve(self, name: str) -> str:
+        """The id that a name stands for. An alias wins, so no new submission can capture one."""
+        alias = self.control.aliases.get(name)
+        return alias.target if alias else name
+
+    def live(self) -> list[Submission]:
+        """Those that are not torn down. A long history does not make this slower."""
+        return list(self._live.values())
 
     def __iter__(self) -> Iterator[Submission]:
         return iter([submission for submission in self._submissions.values() if submission.exists])

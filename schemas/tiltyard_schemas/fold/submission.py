@@ -5,19 +5,21 @@ from datetime import datetime
 from typing import TypeVar, cast
 
 from tiltyard_schemas.envelope import Event, Payload
-from tiltyard_schemas.events.deploy import DEPLOY_STAGES, Deployed
+from tiltyard_schemas.events.deploy import DEPLOY_STAGES, Allocated, Deployed, HealthChanged, Queued
 from tiltyard_schemas.events.quantize import Artifact, Quantized
+from tiltyard_schemas.events.ratings import RetirementAdvised
 from tiltyard_schemas.events.stages import (
     Checkpoint,
     Failure,
     Outcome,
     Role,
+    StageEvent,
     StageInterrupted,
     StageName,
     StageStarted,
 )
 from tiltyard_schemas.events.submission import SubmissionCreated
-from tiltyard_schemas.events.teardown import TeardownBlocked, TornDown
+from tiltyard_schemas.events.teardown import DeploymentRemoved, TeardownBlocked, TornDown
 from tiltyard_schemas.fold.control import Controls
 from tiltyard_schemas.record import Status
 from tiltyard_schemas.spec import SubmissionSpec
@@ -37,10 +39,33 @@ FOLLOWS: dict[StageName, StageName | None] = {
 ESSENTIAL: tuple[StageName, ...] = ("quantize", "deploy", "check")
 """A submission is `pending` until these have passed, and `failed` if one does not."""
 
+RERUN_BY: dict[StageName, str] = {
+    "deploy-profiler": "profile",
+    "profile": "profile",
+    "safety": "safety",
+}
+"""The rerun that makes each of these stages due again."""
+
+
+@dataclass(slots=True)
+class Allocation:
+    """A span in which a deployment took room in the GPU budget."""
+
+    terms: Allocated
+    since: datetime
+    until: datetime | None = None
+
+    def gpu_hours(self, now: datetime | None, since: datetime | None = None) -> float:
+        """Those that it is sure to have used: of its fewest replicas. Without `now`, a span
+        that has not ended counts nothing."""
+        end = min(filter(None, (self.until, now)), default=self.since)
+        seconds = (end - max(self.since, since or self.since)).total_seconds()
+        return max(seconds, 0) / 3600 * self.terms.gpus * self.terms.min_replicas
+
 
 @dataclass(slots=True)
 class StageFacts:
-    """One stage of one attempt."""
+    """One run of one stage of one attempt."""
 
     outcome: Event[Outcome] | None = None
     started: datetime | None = None
@@ -48,8 +73,9 @@ class StageFacts:
     starts: int = 0
     open: bool = False
     """The last start was not put down cleanly: it is running, or it crashed."""
-    unclean: int = 0
-    """Starts since the last checkpoint that were not put down cleanly."""
+    unclean: tuple[int, ...] = ()
+    """The starts since the last checkpoint that were not put down cleanly."""
+    queued: Event[Queued] | None = None
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
 
 
@@ -66,9 +92,15 @@ class Submission:
         self.submitted: datetime
         self.exists = False
         self.blocked: TeardownBlocked | None = None
+        self.obstacles: tuple[str, ...] = ()
+        """The remedy of each report that its teardown was blocked."""
         self.torn_down = False
+        self.allocations: list[Allocation] = []
+        self.health: HealthChanged | None = None
+        self.health_changes = 0
+        self.advice: RetirementAdvised | None = None
         self._retries: set[tuple[int, str | None]] = set()
-        self._stages: dict[tuple[int, StageName], StageFacts] = {}
+        self._stages: dict[tuple[int, StageName, int], StageFacts] = {}
 
     def apply(self, event: Event[Payload]) -> None:
         match event.data:
@@ -79,34 +111,73 @@ class Submission:
                 if self.exists and retry.spec == self.spec:
                     self._retries.add((retry.attempt, retry.retry_token))
             case StageStarted() as start:
-                facts = self._facts(start.attempt, start.stage)
+                facts = self._facts(start, start.stage)
                 if start.start > facts.starts:
                     facts.starts, facts.open = start.start, True
-                    facts.unclean += 1
+                    facts.unclean += (start.start,)
                     facts.started, facts.last_started = facts.started or event.time, event.time
             case StageInterrupted() as end:
-                facts = self._facts(end.attempt, end.stage)
-                if facts.open and end.start == facts.starts:
-                    facts.open, facts.unclean = False, max(0, facts.unclean - 1)
+                facts = self._facts(end, end.stage)
+                facts.open = facts.open and end.start != facts.starts
+                facts.unclean = tuple(each for each in facts.unclean if each != end.start)
             case Checkpoint() as checkpoint:
-                facts = self._facts(checkpoint.attempt, checkpoint.stage)
+                facts = self._facts(checkpoint, checkpoint.stage)
                 if checkpoint.key not in facts.checkpoints:
                     facts.checkpoints[checkpoint.key] = checkpoint
-                    facts.unclean = 0
+                    facts.unclean = ()
             case Outcome() as outcome:
-                facts = self._facts(outcome.attempt, outcome.stage)
+                facts = self._facts(outcome, outcome.stage)
                 facts.outcome = facts.outcome or cast(Event[Outcome], event)
+            case Queued() as queued:
+                facts = self._facts(queued, DEPLOY_STAGES[queued.role])
+                facts.queued = facts.queued or cast(Event[Queued], event)
+            case Allocated() as terms if not self.torn_down:
+                self._end_allocation(terms.deployment, event.time)
+                self.allocations.append(Allocation(terms, event.time))
+            case DeploymentRemoved() as removed:
+                self._end_allocation(removed.deployment, event.time)
+            case HealthChanged() as health:
+                self.health = health
+                self.health_changes += 1
+            case RetirementAdvised() as advice:
+                self.advice = advice
             case TeardownBlocked() as blocked:
                 self.blocked = blocked
+                self.obstacles += (blocked.remedy,)
             case TornDown():
                 self.torn_down = True
+                for allocation in self.allocated:
+                    allocation.until = event.time
 
-    def _facts(self, attempt: int, stage: StageName) -> StageFacts:
-        return self._stages.setdefault((attempt, stage), StageFacts())
+    def _facts(self, event: StageEvent, stage: StageName) -> StageFacts:
+        return self._stages.setdefault((event.attempt, stage, event.run), StageFacts())
 
-    def facts(self, stage: StageName, attempt: int | None = None) -> StageFacts:
-        """Of the current attempt, unless another is named. To be read, not changed."""
-        return self._stages.get((attempt or self.attempt, stage), _NOT_BEGUN)
+    def _end_allocation(self, deployment: str, time: datetime) -> None:
+        if allocation := self.allocation(deployment):
+            allocation.until = time
+
+    def allocation(self, deployment: str) -> Allocation | None:
+        """The room that the deployment takes now."""
+        return next((each for each in self.allocated if each.terms.deployment == deployment), None)
+
+    @property
+    def allocated(self) -> list[Allocation]:
+        return [each for each in self.allocations if each.until is None]
+
+    def facts(
+        self, stage: StageName, attempt: int | None = None, run: int | None = None
+    ) -> StageFacts:
+        """Of the current attempt and run, unless others are named. To be read, not changed."""
+        key = (attempt or self.attempt, stage, run or self.run(stage))
+        return self._stages.get(key, _NOT_BEGUN)
+
+    def every_run(self) -> list[tuple[StageName, StageFacts]]:
+        """Of all stages, attempts and runs."""
+        return [(stage, facts) for (_, stage, _), facts in self._stages.items()]
+
+    def run(self, stage: StageName) -> int:
+        reruns = self.controls.reruns
+        return 1 + reruns.count(RERUN_BY[stage]) if reruns and stage in RERUN_BY else 1
 
     @property
     def attempt(self) -> int:
@@ -136,9 +207,12 @@ class Submission:
         return event.data if event else None
 
     def result(self, stage: StageName, kind: type[OutcomeT]) -> OutcomeT | None:
-        """The stage's outcome, if it is of this kind."""
-        outcome = self.outcome(stage)
-        return outcome if isinstance(outcome, kind) else None
+        """The stage's outcome of this kind, from the latest run that has one."""
+        for run in range(self.run(stage), 0, -1):
+            event = self.facts(stage, run=run).outcome
+            if event and isinstance(event.data, kind):
+                return event.data
+        return None
 
     def reached(self, stage: StageName) -> bool:
         """Whether the stage applies to this submission, and all that it follows has passed."""
@@ -175,6 +249,14 @@ class Submission:
         return self.status in ("deployed", "inactive", "protected")
 
     @property
+    def unhealthy(self) -> str | None:
+        """Why its serving deployment does not answer, while it should."""
+        health, deployed = self.health, self.deployed()
+        if not health or health.healthy or not deployed or not self.wanted_roles:
+            return None
+        return (health.cause or "unknown") if health.deployment == deployed.deployment else None
+
+    @property
     def quantized(self) -> Quantized | None:
         return self.result("quantize", Quantized)
 
@@ -191,7 +273,12 @@ class Submission:
         """The submissions that must be serving before this one can be checked and scored."""
         quantized = self.quantized
         named = (quantized.reward_model, quantized.guard_model) if quantized else ()
-        return (*self.spec.members, *filter(None, named))
+        return (*self.members, *filter(None, named))
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """A blend's members, by id."""
+        return (self.quantized and self.quantized.members) or self.spec.members
 
     @property
     def wanted_roles(self) -> tuple[Role, ...]:

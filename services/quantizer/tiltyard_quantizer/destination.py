@@ -67,7 +67,7 @@ def _held(folder: Path) -> list[str]:
 
 
 def _already_there(plan: Plan, folder: Path, run: Run) -> Manifest:
-    fingerprint = fingerprint_of(plan, run.calibration.name if run.calibration else None)
+    fingerprint = fingerprint_of(plan, run.calibration)
     manifest = complete_manifest(FolderStore(folder.parent), folder.name, fingerprint)
     if manifest is None:
         raise _occupied(folder, "an artifact of another model or profile, or part of one")

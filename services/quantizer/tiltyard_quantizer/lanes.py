@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import sqrt
 from typing import NamedTuple, Protocol
 
-from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.errors import BadInputError, PermanentError
 from tiltyard_quantizer.headers import Tensor
 from tiltyard_quantizer.profiles import Scheme
 from tiltyard_quantizer.sources import Reader
@@ -32,4 +32,10 @@ def not_finite(tensor: Tensor) -> BadInputError:
         f"{tensor.name} in {tensor.file} holds NaN or infinite weights.",
         "Training diverged, or a conversion to fp16 overflowed. Use an earlier checkpoint, "
         "or export this one in bf16.",
+    )
+
+
+def out_of_memory(device: object) -> PermanentError:
+    return PermanentError(
+        f"{device} ran out of memory.", "Stop what else runs on it, or quantize on the device cpu."
     )

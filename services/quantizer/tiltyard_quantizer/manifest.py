@@ -1,12 +1,14 @@
 """The manifest: what an artifact is made of. It is written last, and so marks one complete."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import TypedDict
 
 from xxhash import xxh3_128_hexdigest
 
 from tiltyard_chassis.store import Store
+from tiltyard_quantizer.calibration import Calibration
 from tiltyard_quantizer.configs import architecture, context_length
 from tiltyard_quantizer.plan import Plan
 from tiltyard_quantizer.shards import Receipt
@@ -47,15 +49,20 @@ class Manifest(TypedDict):
     kept: dict[str, str]
 
 
-def fingerprint_of(plan: Plan, calibration: str | None) -> str:
+def fingerprint_of(plan: Plan, calibration: Calibration | None) -> str:
     """Equal for two runs only if either's files can stand in for the other's."""
-    facts = repr((ROUNDING_VERSION, plan.checkpoint.source.version, plan.profile, calibration))
+    text = calibration and calibration.name
+    facts = repr((ROUNDING_VERSION, plan.checkpoint.source.version, plan.profile, text))
     headers = b"".join(shard.header for shard in plan.shards)
     return xxh3_128_hexdigest(facts.encode() + headers + plan.small_files["config.json"])
 
 
 def describe(
-    plan: Plan, receipts: Mapping[str, Receipt], calibration: str | None, device: str, threads: int
+    plan: Plan,
+    receipts: Mapping[str, Receipt],
+    calibration: Calibration | None,
+    device: str,
+    threads: int,
 ) -> Manifest:
     checkpoint, scheme = plan.checkpoint, plan.selection.scheme
     ordered = {shard.file: receipts[shard.file] for shard in plan.shards}
@@ -71,7 +78,7 @@ def describe(
         revision=checkpoint.source.revision,
         profile=plan.profile,
         group_size=scheme.group_size or None if scheme else None,
-        calibration=calibration,
+        calibration=calibration.name if calibration else None,
         architecture=architecture(checkpoint.config),
         context_length=context_length(checkpoint.config),
         num_parameters=checkpoint.num_parameters,
@@ -103,3 +110,24 @@ def complete_manifest(store: Store, folder: str, fingerprint: str) -> Manifest |
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
     return manifest if wanted <= set(store.files(folder)) else None
+
+
+def summary(manifest: Manifest) -> list[str]:
+    errors, total = manifest["relative_errors"], manifest["num_parameters"]
+    how = "reused" if manifest["reused_from"] else f"on {manifest['device']}"
+    if manifest["resumed_shards"]:
+        how += f", resumed after {manifest['resumed_shards']} of its shards"
+    lines = [
+        f"{manifest['profile']}: {manifest['source_bytes'] / 1e6:,.1f} MB to "
+        f"{manifest['size_bytes'] / 1e6:,.1f} MB in {manifest['seconds']['total']:.2f} s, {how}.",
+        f"Quantized {len(errors):,} matrices: "
+        f"{manifest['quantized_parameters'] / total:.0%} of {total:,} parameters.",
+    ]
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        lines.append(f"The largest relative error is {errors[worst]:.2%}, in {worst}.")
+    examples = {reason: name for name, reason in reversed(manifest["kept"].items())}
+    for reason, count in Counter(manifest["kept"].values()).items():
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        lines.append(f"Kept {examples[reason]}{more}: {reason}.")
+    return lines

@@ -28,7 +28,8 @@ from tiltyard_quantizer.threads import in_threads, usable_cores
 
 # Memory's bandwidth is used up before a large machine's cores are.
 MOST_THREADS = 16
-CONNECTIONS = 8
+# Enough to keep a network or a disk busy, however few the cores.
+WAITING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Run:
 
     device: str = "cpu"
     threads: int | None = None
+    durable: bool = False
+    """Whether writes to the store wait, for a disk or a network."""
     calibration: Calibration | None = None
     twins: Sequence[str] = ()
     """Folders that may hold the same artifact already."""
@@ -53,7 +56,7 @@ def quantize(plan: Plan, store: Store, folder: str, run: Run) -> Manifest:
     A stop, a kill or a TransientError leaves finished shards for the next call to keep. Any other
     error leaves nothing.
     """
-    fingerprint = fingerprint_of(plan, run.calibration.name if run.calibration else None)
+    fingerprint = fingerprint_of(plan, run.calibration)
     receipts = Receipts(store, folder, fingerprint)
     inspected = perf_counter()
     manifest = complete_manifest(store, folder, fingerprint)
@@ -98,13 +101,6 @@ def _make(
     source, resumed = plan.checkpoint.source, len(finished)
     waiting = [shard for shard in plan.shards if shard.file not in finished]
     _check_room(store, plan.size - sum(receipt["size"] for receipt in finished.values()))
-    lane: Lane | None = None
-    threads = run.threads or min(usable_cores(), MOST_THREADS)
-    if source.remote and not run.threads:
-        threads = max(threads, CONNECTIONS)
-    # The largest go first, so that no thread is left with one at the end.
-    waiting.sort(key=lambda shard: -shard.source_bytes)
-
     total, failed, lock = plan.checkpoint.weight_bytes, threading.Event(), threading.Lock()
     done = total - sum(shard.source_bytes for shard in waiting)
 
@@ -115,6 +111,22 @@ def _make(
         with lock:
             done += count
             run.on_progress(done, total)
+
+    lane: Lane | None = None
+    threads = run.threads or _threads_for(waits=source.remote or run.durable)
+    if run.calibration and plan.selection.scheme:
+        from tiltyard_quantizer.calibration.lane import CalibratedLane
+        from tiltyard_quantizer.calibration.stored import StoredWeights
+
+        stored = StoredWeights(store, folder, [s for s in plan.shards if s.file in finished])
+        lane, threads = CalibratedLane(plan, run.calibration, run.device, stored, advance), 1
+    else:
+        # The largest go first, so that no thread is left with one at the end.
+        waiting.sort(key=lambda shard: -shard.source_bytes)
+        if run.device != "cpu":
+            from tiltyard_quantizer.gpu.lane import GpuLane
+
+            lane = GpuLane(run.device)
 
     def carry(shard: Shard) -> None:
         with store.upload(f"{folder}/{shard.file}", shard.size) as upload:
@@ -128,8 +140,12 @@ def _make(
     in_threads(carry, waiting, threads, failed)
     for name, data in plan.small_files.items():
         store.write(f"{folder}/{name}", data)
-    calibration = run.calibration.name if run.calibration else None
-    return {**describe(plan, finished, calibration, run.device, threads), "resumed_shards": resumed}
+    manifest = describe(plan, finished, run.calibration, run.device, threads)
+    return {**manifest, "resumed_shards": resumed}
+
+
+def _threads_for(*, waits: bool) -> int:
+    return min(max(usable_cores(), WAITING_THREADS if waits else 1), MOST_THREADS)
 
 
 def _check_room(store: Store, needed: int) -> None:

@@ -5,6 +5,7 @@ A plan does not depend on the machine, so any replica can finish what another be
 
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from tiltyard_chassis.errors import BadInputError
@@ -36,10 +37,15 @@ class Step(NamedTuple):
 
 class Shard(NamedTuple):
     file: str
-    steps: list[Step]
+    runs: list[list[Step]]
+    """Each is one range of the source, and so one request."""
     layout: list[Tensor]
     """The outputs in the file's order."""
     header: bytes
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for run in self.runs for step in run]
 
     @property
     def size(self) -> int:
@@ -77,7 +83,13 @@ def make_plan(checkpoint: Checkpoint, profile: str) -> Plan:
         else Step(tensor, (tensor,))
         for tensor in tensors
     ]
-    shards = _shards(steps)
+    groups = _balanced(steps)
+    files = [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))]
+    shards = [
+        # Calibration reads a layer's matrices ahead by itself, so no range may include them.
+        _shard(file, [[step] for step in group] if profile == CALIBRATED else _runs(group))
+        for file, group in zip(files if groups[1:] else [SINGLE_FILE], groups, strict=True)
+    ]
 
     config = {key: value for key, value in checkpoint.config.items() if key != "auto_map"}
     if selection.scheme:
@@ -125,7 +137,7 @@ def _refuse_quantized(checkpoint: Checkpoint) -> None:
         )
 
 
-def _shards(steps: Sequence[Step]) -> list[Shard]:
+def _balanced(steps: Sequence[Step]) -> list[list[Step]]:
     total = sum(step.tensor.size for step in steps)
     target = min(max(total // SHARDS_WANTED, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
     groups: list[list[Step]] = [[]]
@@ -136,20 +148,24 @@ def _shards(steps: Sequence[Step]) -> list[Shard]:
             filled = 0
         groups[-1].append(step)
         filled += step.tensor.size
-    if len(groups) == 1:
-        return [_shard(SINGLE_FILE, groups[0])]
-    return [
-        _shard(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
-        for number, group in enumerate(groups, 1)
-    ]
+    return groups
 
 
-def _shard(file: str, steps: list[Step]) -> Shard:
+def _runs(steps: Sequence[Step]) -> list[list[Step]]:
+    runs = [[steps[0]]]
+    for before, step in pairwise(steps):
+        if (step.tensor.file, step.tensor.start) != (before.tensor.file, before.tensor.stop):
+            runs.append([])
+        runs[-1].append(step)
+    return runs
+
+
+def _shard(file: str, runs: list[list[Step]]) -> Shard:
     layout = sorted(
-        (output for step in steps for output in step.outputs),
+        (output for run in runs for step in run for output in step.outputs),
         key=lambda output: (1, -ITEM_BYTES[output.dtype]) if breaks_alignment(output) else (0, 0),
     )
-    return Shard(file, steps, layout, encode_header(layout))
+    return Shard(file, runs, layout, encode_header(layout))
 
 
 def _json(value: object) -> bytes:

@@ -1,7 +1,7 @@
 """Writes one shard: each block is read, quantized, hashed and stored before the next."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TypedDict
 
@@ -11,7 +11,7 @@ from tiltyard_chassis.store import Upload
 from tiltyard_quantizer.cpu.lane import CpuLane
 from tiltyard_quantizer.headers import Tensor
 from tiltyard_quantizer.lanes import Lane, Write
-from tiltyard_quantizer.plan import Shard, Step, breaks_alignment
+from tiltyard_quantizer.plan import Shard, breaks_alignment
 from tiltyard_quantizer.profiles import Scheme
 from tiltyard_quantizer.sources import Reader, Source
 
@@ -38,7 +38,7 @@ def write_shard(
     seconds = {"read": 0.0, "checksum": 0.0, "write": 0.0}
     output, errors = _Output(upload, seconds), {}
     output.append(memoryview(shard.header))
-    for run in _runs(shard.steps):
+    for run in shard.runs:
         first, last = run[0].tensor, run[-1].tensor
         with source.open(first.file, first.start, last.stop) as opened:
             reader = _WatchedReader(opened, seconds, advance)
@@ -56,17 +56,6 @@ def write_shard(
     seconds["quantize"] = perf_counter() - began - sum(seconds.values())
     checksum = output.checksum.hexdigest()
     return Receipt(size=shard.size, xxh3_128=checksum, relative_errors=errors, seconds=seconds)
-
-
-def _runs(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """Steps whose bytes follow each other, and so take one request."""
-    run = [steps[0]]
-    for step in steps[1:]:
-        if (step.tensor.file, step.tensor.start) != (run[-1].tensor.file, run[-1].tensor.stop):
-            yield run
-            run = []
-        run.append(step)
-    yield run
 
 
 class _WatchedReader:

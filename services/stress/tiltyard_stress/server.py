@@ -3,15 +3,21 @@
 import asyncio
 import json
 import os
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-import aiohttp
-from yarl import URL
-
 from tiltyard_chassis.errors import BadInputError, TiltyardError, TransientError
 from tiltyard_stress.address import api_root, bearer_token
+from tiltyard_stress.connections import (
+    CannotConnectError,
+    Connections,
+    DroppedError,
+    NotHttpError,
+    Response,
+    Watcher,
+)
 from tiltyard_stress.replies import (
     Reply,
     ReplyError,
@@ -22,10 +28,8 @@ from tiltyard_stress.replies import (
     read_whole,
 )
 
-MOST_BYTES = 256 * 2**20
 LONGEST_CAUSE = 400
-# Under uvicorn's 5 s, or a request could race the server's closing of an idle connection.
-KEEP_ALIVE_SECONDS = 2
+LONGEST_EVENT = 2**16
 
 
 class RefusedError(TiltyardError):
@@ -39,31 +43,28 @@ class Server:
         self.model = model
         root = api_root(url)
         self.name = str(root.with_query(None))
-        self._completions = root.with_path(f"{root.path}/completions", keep_query=True)
-        self._models = root.with_path(f"{root.path}/models", keep_query=True)
+        self._completions, self._models = (
+            root.with_path(f"{root.path}/{route}", keep_query=True).raw_path_qs.encode()
+            for route in ("completions", "models")
+        )
         self._key = bearer_token(api_key)
-
-    async def __aenter__(self) -> Self:
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        headers = {"Content-Type": "application/json", "Accept": "*/*", "User-Agent": "tiltyard"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
-            headers=headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None),
-        )
+        self._connections = Connections(root, headers)
+
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._connections.close()
 
     async def find_model(self, timeout: float) -> None:
         """Raises if the server cannot be reached, or lists its models and this is not one.
 
         Some servers answer to any name, which would put one model's figures under another's.
         """
-        status, _, body = await self._exchange(self._models, None, timeout, lambda: None)
+        status, body = await self._exchange(timeout, b"GET", self._models)
         names = []
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             names = [str(model["id"]) for model in json.loads(body)["data"]]
@@ -76,52 +77,52 @@ class Server:
     async def complete(
         self, request: bytes, timeout: float, on_first_token: Callable[[], None] = lambda: None
     ) -> Reply:
-        status, streamed, body = await self._exchange(
-            self._completions, request, timeout, on_first_token
-        )
+        watcher = _first_token_watcher(on_first_token)
+        status, body = await self._exchange(timeout, b"POST", self._completions, request, watcher)
         if status != 200:
             raise self._refusal(status, body)
         try:
-            return read_stream(body) if streamed else read_whole(body)
+            return read_stream(body) if _is_stream(body) else read_whole(body)
         except ReplyError as error:
             raise ReplyError(self._fit_to_show(error.cause), error.remedy) from None
 
     async def _exchange(
-        self, url: URL, request: bytes | None, timeout: float, on_first_token: Callable[[], None]
-    ) -> tuple[int, bool, bytes]:
-        """The status, whether the body is a stream of events, and the body."""
-        method = "GET" if request is None else "POST"
+        self,
+        timeout: float,
+        method: bytes,
+        target: bytes,
+        body: bytes = b"",
+        watcher: Watcher | None = None,
+    ) -> Response:
         try:
-            # A redirect would be timed as the server, and could take the key elsewhere.
-            async with (
-                asyncio.timeout(timeout),
-                self._session.request(method, url, data=request, allow_redirects=False) as response,
-            ):
-                body = await _read(response.content, on_first_token)
-                return response.status, _is_stream(body), body
+            async with asyncio.timeout(timeout):
+                return await self._connections.request(method, target, body, watcher)
         except TimeoutError:
             raise TransientError(
                 f"{self.name} timed out: no whole answer came in {timeout:g} s.",
                 "Check the server, or allow longer with --timeout.",
             ) from None
-        except aiohttp.ClientSSLError as error:
-            raise BadInputError(
-                f"No secure connection to {self.name} could be made: {error.os_error}.",
-                "Use http:// if it has no TLS, or name its authority in SSL_CERT_FILE.",
-            ) from None
-        except aiohttp.ClientConnectorError as error:
-            number = error.errno or 0
-            why = os.strerror(number) if number > 0 else error.strerror or "no address answers"
-            raise TransientError(
-                f"Cannot connect to {self.name}: {why}.",
-                "Check that the server is running, and its host and port.",
-            ) from None
-        except aiohttp.ClientResponseError:
+        except CannotConnectError as error:
+            raise self._unreachable(error.reason) from None
+        except NotHttpError:
             raise ReplyError(
-                f"{self.name} does not answer in HTTP.", "Check the scheme and the port."
+                f"What {self.name} sends is not an HTTP response.", "Check the scheme and the port."
             ) from None
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+        except DroppedError:
             raise dropped() from None
+
+    def _unreachable(self, error: OSError) -> TiltyardError:
+        if isinstance(error, ssl.SSLError):
+            return BadInputError(
+                f"No secure connection to {self.name} could be made: {error.reason}.",
+                "Use http:// if it has no TLS, or name its authority in SSL_CERT_FILE.",
+            )
+        number = error.errno or 0
+        why = os.strerror(number) if number > 0 else error.strerror or "no address of it answers"
+        return TransientError(
+            f"Cannot connect to {self.name}: {why}.",
+            "Check that the server is running, and its host and port.",
+        )
 
     def _refusal(self, status: int, body: bytes) -> TiltyardError:
         try:
@@ -148,22 +149,19 @@ class Server:
         return "".join(filter(str.isprintable, text[:LONGEST_CAUSE]))
 
 
-async def _read(content: aiohttp.StreamReader, on_first_token: Callable[[], None]) -> bytes:
-    parts, size = [], 0
-    unseen: bytes | None = b""
-    while part := await content.readany():
-        parts.append(part)
-        if unseen is not None:
-            unseen += part
-            if holds_a_token(unseen):
-                on_first_token()
-                unseen = None
-            else:
-                unseen = unseen[unseen.rfind(b"\n") + 1 :][-(2**16) :]
-        size += len(part)
-        if size > MOST_BYTES:
-            raise ReplyError("The server's answer does not end.", "See the server's log.")
-    return b"".join(parts)
+def _first_token_watcher(on_first_token: Callable[[], None]) -> Watcher:
+    unseen = b""
+
+    def watch(part: bytes) -> bool:
+        nonlocal unseen
+        unseen += part
+        if holds_a_token(unseen):
+            on_first_token()
+            return True
+        unseen = unseen[unseen.rfind(b"\n") + 1 :][-LONGEST_EVENT:]
+        return False
+
+    return watch
 
 
 def _is_stream(body: bytes) -> bool:

@@ -7,8 +7,10 @@ import pytest
 from tiltyard_chassis.store import FolderStore
 
 
-@pytest.fixture(params=["folder"])
-def store(tmp_path):
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    if request.param == "s3":
+        return request.getfixturevalue("s3").store(tmp_path)
     return FolderStore(tmp_path / "not" / "made" / "yet")
 
 

@@ -1,6 +1,5 @@
 import pytest
 
-from tiltyard_scorer.ratings import group_ratings
 from tiltyard_scorer.ratings.group_ratings import Group, rate_group
 
 FOUNDED = {("b", "a"): (400, 600, 0, 0)}
@@ -52,9 +51,8 @@ def test_a_rating_that_has_not_changed_is_the_same_object():
     assert all(rating is before[model] for model, rating in rate(GROWN, before=before).items())
 
 
-def test_in_a_long_history_only_models_that_battle_or_got_votes_have_errors_solved(monkeypatch):
-    monkeypatch.setattr(group_ratings, "DENSE_UP_TO", 2)
+def test_a_model_that_is_gone_keeps_its_interval_until_it_gets_a_vote():
     before = rate(GROWN)
-    after = rate(GROWN | {("d", "c"): (9000, 1000, 0, 0)}, battling="d", before=before)
+    after = rate(GROWN | {("d", "c"): (9000, 1000, 0, 0)}, battling="d", before=before, gone="abc")
     assert after["a"].standard_error == before["a"].standard_error
     assert after["c"].standard_error < before["c"].standard_error

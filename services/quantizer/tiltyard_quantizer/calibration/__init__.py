@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 Message = dict[str, str]
 
+DEFAULT_TOKENS = 32_768
+
 
 class Calibration(NamedTuple):
     name: str

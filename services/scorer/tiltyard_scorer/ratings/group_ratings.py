@@ -6,12 +6,9 @@ from dataclasses import dataclass, field
 
 from tiltyard_schemas.events.ratings import Z_95, Rated
 from tiltyard_scorer.ratings.bradley_terry import BASE, Fit
-from tiltyard_scorer.ratings.likelihood import DENSE_UP_TO
-from tiltyard_scorer.ratings.pair_counts import PairCounts
+from tiltyard_scorer.ratings.pair_counts import SIMULATED, PairCounts
 
 FOUNDERS = 2
-SIMULATED = 3
-"""The column that follows wins, losses and ties."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class Group:
     """The errors of differences from this many of the best are published."""
     anchors: Mapping[str, float] = field(default_factory=dict)
     experiments: Sequence[Sequence[str]] = ()
+    gone: Collection[str] = ()
 
 
 def rate_group(group: Group, before: Mapping[str, Rated]) -> dict[str, Rated]:
@@ -64,16 +62,14 @@ def rate_group(group: Group, before: Mapping[str, Rated]) -> dict[str, Rated]:
 
 
 def _errors(fit: Fit, group: Group, before: Mapping[str, Rated]) -> dict[str, float]:
-    """Each costs a solve, so in a long history a model keeps its last until it gets a vote."""
-    kept = {}
-    if len(fit.models) > DENSE_UP_TO:
-        kept = {
-            model: old.standard_error
-            for model, battles in zip(fit.models, fit.battles.tolist(), strict=True)
-            if model not in group.battling
-            and (old := before.get(model))
-            and (old.num_battles, old.flag) == (battles, fit.flag(model))
-        }
+    """A model that is gone keeps its last, unless a late vote comes. Each costs a solve."""
+    kept = {
+        model: old.standard_error
+        for model, battles in zip(fit.models, fit.battles.tolist(), strict=True)
+        if model in group.gone
+        and (old := before.get(model))
+        and (old.num_battles, old.flag) == (battles, fit.flag(model))
+    }
     due = [model for model in fit.models if model not in kept]
     return kept | dict(zip(due, fit.errors(due).tolist(), strict=True))
 

@@ -12,6 +12,8 @@ Indices = NDArray[np.intp]
 
 WIN, LOSS, TIE = range(3)
 """A vote's outcome for the first model of its pair, and its column in `PairCounts.outcomes`."""
+SIMULATED = 3
+"""The column that a tally has after those."""
 
 
 @dataclass(frozen=True)

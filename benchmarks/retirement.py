@@ -1,0 +1,87 @@
+"""How many battles the retirement policy needs beside the fixed rule, and what it gets wrong.
+
+The gateway's pairing, the scorer's fit and the reaper's policy run on simulated votes. Each
+retirement admits the next of 100 models, ten battle at a time, and five are left in the end.
+"""
+
+import argparse
+from collections import defaultdict
+from dataclasses import dataclass
+from random import Random
+from statistics import mean, stdev
+
+from tiltyard_chassis.settings.retirement import RetirementSettings
+from tiltyard_gateway.arena.pairing import pick_pair, weights
+from tiltyard_reaper.retirement_policy import retirements
+from tiltyard_scorer.ratings.group_ratings import Group, rate_group
+
+LIVE = 10
+SPREAD = 25
+DEFAULT = RetirementSettings()
+FIXED = RetirementSettings(retirement_policy="fixed")
+
+
+@dataclass
+class Season:
+    battles: int
+    retired: int
+    wrongly: int
+    """Retired while truly more than the margin above the model that was the bar."""
+    left: float
+    """The mean true rating of those that are left."""
+    best: float
+    """That of the truly best, for scale."""
+
+
+def season(policy, seed, models=100, look_every=50, even_pairing=False):
+    draw = Random(seed)
+    truth = {f"m{number:03}": draw.gauss(0, SPREAD) for number in range(models)}
+    names, random = list(truth), Random(f"votes {seed}")
+    live, waiting = names[:LIVE], names[LIVE:]
+    pairs = defaultdict(lambda: [0, 0, 0, 0])
+    ratings, battles, retired, wrongly = {}, 0, 0, 0
+    while len(live) > policy.retirement_keep_top:
+        claims = weights({model: None if even_pairing else ratings.get(model) for model in live})
+        for _ in range(look_every):
+            a, b = sorted(pick_pair(claims, random))
+            a_wins = random.random() < 1 / (1 + 10 ** ((truth[b] - truth[a]) / 400))
+            pairs[a, b][0 if a_wins else 1] += 1
+        battles += look_every
+        gone = set(ratings) - set(live)
+        ratings = rate_group(Group(pairs, names, set(live), LIVE, gone=gone), ratings)
+        for verdict in retirements({m: ratings[m] for m in live if m in ratings}, policy):
+            lead = truth[verdict.submission_id] - truth[verdict.evidence["bar_submission"]]
+            retired += 1
+            wrongly += lead > policy.retirement_margin
+            live.remove(verdict.submission_id)
+            live += [waiting.pop(0)] if waiting else []
+    best = sorted(truth.values())[-len(live) :]
+    return Season(battles, retired, wrongly, mean(truth[model] for model in live), mean(best))
+
+
+def fixed_season(seed, models=100):
+    """The reference platform's way: every model gets battles alike, up to 5,000."""
+    return season(FIXED, seed, models, look_every=250, even_pairing=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    seeds = range(parser.parse_args().seeds)
+    ours = [season(DEFAULT, seed) for seed in seeds]
+    fixed = [fixed_season(seed) for seed in seeds]
+    print(f"{'':10}{'battles':>10}{'wrongly retired':>18}{'true mean of the five left':>29}")
+    for name, seasons in (("default", ours), ("fixed", fixed)):
+        wrong = sum(each.wrongly for each in seasons) / sum(each.retired for each in seasons)
+        battles, left = mean(each.battles for each in seasons), mean(each.left for each in seasons)
+        print(f"{name:10}{battles:10,.0f}{wrong:18.2%}{left:+29.2f}")
+    print(f"{'ideal':10}{mean(each.best for each in ours):+57.2f}")
+    share = sum(each.battles for each in ours) / sum(each.battles for each in fixed)
+    gains = [one.left - other.left for one, other in zip(ours, fixed, strict=True)]
+    error = stdev(gains) / len(gains) ** 0.5
+    print(f"The default needs {share:.1%} of the battles.")
+    print(f"Its five are {mean(gains):+.2f} points from the fixed rule's, with error {error:.2f}.")
+
+
+if __name__ == "__main__":
+    main()

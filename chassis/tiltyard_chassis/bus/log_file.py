@@ -1,0 +1,168 @@
+"""The embedded log's file: its tables, and the blocking statements that use them."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tiltyard_chassis.bus.base import Message, Outgoing, Partition
+from tiltyard_chassis.errors import PermanentError, TransientError
+from tiltyard_schemas.topics import TRAITS, Topic
+
+FORMAT_VERSION = 1
+BUSY_SECONDS = 30
+
+_TABLES = (
+    """CREATE TABLE records (topic TEXT NOT NULL, partition INTEGER NOT NULL,
+        offset INTEGER NOT NULL, key BLOB, value BLOB NOT NULL, timestamp_ms INTEGER NOT NULL)""",
+    "CREATE UNIQUE INDEX records_in_order ON records (topic, partition, offset)",
+    """CREATE TABLE partitions (topic TEXT, partition INTEGER, end_offset INTEGER NOT NULL,
+        PRIMARY KEY (topic, partition)) WITHOUT ROWID""",
+    """CREATE TABLE commits (consumer_group TEXT, topic TEXT, partition INTEGER,
+        offset INTEGER NOT NULL, PRIMARY KEY (consumer_group, topic, partition)) WITHOUT ROWID""",
+)
+
+
+class LogFile:
+    """One connection, for one thread at a time. Reading never waits for a writer."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._explained():
+            self._db = sqlite3.connect(
+                path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def prepare(self, partitions: int) -> None:
+        """Creates what is missing. Partition counts that exist stay as they are."""
+        with self._explained():
+            self._use_write_ahead_log()
+            self._db.execute("PRAGMA synchronous = FULL")
+            # Expired conversations must be gone from the file, not only from its tables.
+            self._db.execute("PRAGMA secure_delete = ON")
+        with self._transaction():
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise PermanentError(
+                    f"{self._path} was written by a newer Tiltyard.", "Upgrade this one."
+                )
+            if version == 0:
+                for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT_VERSION}"):
+                    self._db.execute(statement)
+            present = {partition.topic for partition in self.ends()}
+            self._db.executemany(
+                "INSERT INTO partitions VALUES (?, ?, 0)",
+                [
+                    (topic.value, number)
+                    for topic, traits in TRAITS.items()
+                    if topic not in present
+                    for number in range(1 if traits.single_partition else partitions)
+                ],
+            )
+
+    def _use_write_ahead_log(self) -> None:
+        # Changing the journal ignores the busy timeout, and services all start at once.
+        give_up = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                self._db.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.02)
+
+    def changes(self) -> int:
+        """Differs from its last value once another connection has written."""
+        with self._explained():
+            return int(self._db.execute("PRAGMA data_version").fetchone()[0])
+
+    def ends(self) -> dict[Partition, int]:
+        with self._explained():
+            rows = self._db.execute("SELECT topic, partition, end_offset FROM partitions")
+            return {Partition(Topic(topic), n): end for topic, n, end in rows if topic in TRAITS}
+
+    def read(self, partition: Partition, start: int, end: int, limit: int) -> list[Message]:
+        with self._explained():
+            rows = self._db.execute(
+                "SELECT offset, key, value, timestamp_ms FROM records WHERE topic = ? "
+                "AND partition = ? AND offset >= ? AND offset < ? ORDER BY offset LIMIT ?",
+                (*partition, start, end, limit),
+            )
+            return [
+                Message(partition, offset, key, value, datetime.fromtimestamp(ms / 1000, UTC))
+                for offset, key, value, ms in rows
+            ]
+
+    def append(self, records: Sequence[Outgoing]) -> None:
+        with self._transaction():
+            ends, rows = self.ends(), []
+            for partition, key, value, timestamp in records:
+                rows.append((*partition, ends[partition], key, value, _milliseconds(timestamp)))
+                ends[partition] += 1
+            self._db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", rows)
+            self._db.executemany(
+                "UPDATE partitions SET end_offset = ? WHERE topic = ? AND partition = ?",
+                [(ends[each], *each) for each in {record.partition for record in records}],
+            )
+
+    def committed(self, group: str) -> dict[Partition, int]:
+        with self._explained():
+            rows = self._db.execute(
+                "SELECT topic, partition, offset FROM commits WHERE consumer_group = ?", (group,)
+            )
+            return {Partition(Topic(topic), n): at for topic, n, at in rows if topic in TRAITS}
+
+    def commit(self, group: str, offsets: Mapping[Partition, int]) -> None:
+        with self._transaction():
+            self._db.executemany(
+                "INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?)",
+                [(group, *partition, offset) for partition, offset in offsets.items()],
+            )
+
+    def expire(self, topic: Topic, before: datetime) -> None:
+        with self._transaction():
+            self._db.execute(
+                "DELETE FROM records WHERE topic = ? AND timestamp_ms < ?",
+                (topic, _milliseconds(before)),
+            )
+
+    def compact(self, topic: Topic, before: datetime) -> None:
+        """Of the records before that time, keeps only those that are their key's latest."""
+        with self._transaction():
+            self._db.execute(
+                "DELETE FROM records WHERE topic = :topic AND timestamp_ms < :before "
+                "AND (partition, offset) NOT IN (SELECT partition, max(offset) FROM records "
+                "WHERE topic = :topic GROUP BY partition, key)",
+                {"topic": topic, "before": _milliseconds(before)},
+            )
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._explained(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise TransientError(
+                f"The log {self._path} cannot be used: {error}.",
+                "Check that its disk has room, and that this user may write there.",
+            ) from error
+        except sqlite3.DatabaseError as error:
+            raise PermanentError(
+                f"The log {self._path} is damaged: {error}.",
+                "Restore it from a backup, or choose another TILTYARD_HOME.",
+            ) from error
+
+
+def _milliseconds(timestamp: datetime) -> int:
+    return round(timestamp.timestamp() * 1000)

@@ -1,0 +1,129 @@
+"""How a conversation becomes a model's input: by the spec's formatter, or by a chat template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
+
+from tiltyard_chassis.chat.chat_template import ChatTemplate, Message
+from tiltyard_chassis.chat.vocabulary import Vocabulary
+from tiltyard_schemas import ChatRequest, Formatter
+
+
+class Part(NamedTuple):
+    kind: Literal["memory", "prompt", "user", "bot"]
+    text: str
+
+
+def parts_of(request: ChatRequest) -> list[Part]:
+    turns = (
+        Part("bot" if turn.sender == request.bot_name else "user", turn.message)
+        for turn in request.chat_history
+    )
+    return [Part("memory", request.memory), Part("prompt", request.prompt), *turns]
+
+
+def parts_of_messages(messages: Sequence[Message]) -> list[Part]:
+    memory = "\n\n".join(each["content"] for each in messages if each["role"] == "system")
+    turns = (
+        Part("bot" if each["role"] == "assistant" else "user", each["content"])
+        for each in messages
+        if each["role"] != "system"
+    )
+    return [Part("memory", memory), *turns]
+
+
+class Layout(Protocol):
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def framed(self) -> bool:
+        """Whether the tokenizer is to add its own first and last tokens."""
+
+    def render(self, parts: Sequence[Part]) -> str: ...
+
+    def cost(self, part: Part) -> int:
+        """About how many tokens the part adds."""
+
+
+class FormatterLayout:
+    def __init__(
+        self, formatter: Formatter, request: ChatRequest, vocabulary: Vocabulary, *, reply: bool
+    ) -> None:
+        """With `reply`, the input ends where the bot is to speak."""
+        self.vocabulary = vocabulary
+        self._names = {
+            "bot_name": vocabulary.plain(request.bot_name),
+            "user_name": vocabulary.plain(request.user_name),
+        }
+        self._templates = {
+            "memory": formatter.memory_template,
+            "prompt": formatter.prompt_template,
+            "user": formatter.user_template,
+            "bot": formatter.bot_template,
+        }
+        self._ending = formatter.response_template.format(**self._names) if reply else ""
+        # A second first token, after the one that a formatter spells out, harms many models.
+        opening = vocabulary.special_pattern.match(formatter.memory_template)
+        first = vocabulary.encode("", framed=True)[:1]
+        self.framed = not (opening and first == [vocabulary.special[opening[0]]])
+
+    def render(self, parts: Sequence[Part]) -> str:
+        return "".join(map(self._fill, parts)) + self._ending
+
+    def cost(self, part: Part) -> int:
+        return self.vocabulary.count(self._fill(part))
+
+    def _fill(self, part: Part) -> str:
+        text = part.text
+        return self._templates[part.kind].format(
+            memory=text, prompt=text, message=text, **self._names
+        )
+
+
+@dataclass
+class TemplateLayout:
+    """Memory and prompt make the system message."""
+
+    template: ChatTemplate
+    vocabulary: Vocabulary
+    now: datetime
+    arguments: Mapping[str, Any]
+    framed: bool = False
+
+    def render(self, parts: Sequence[Part]) -> str:
+        system = "\n\n".join(p.text for p in parts if p.kind in ("memory", "prompt") and p.text)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += (
+            {"role": "assistant" if part.kind == "bot" else "user", "content": part.text}
+            for part in parts
+            if part.kind in ("user", "bot")
+        )
+        messages = messages or [{"role": "user", "content": ""}]
+        return self.template.render(messages, self.now, self.arguments)
+
+    def cost(self, part: Part) -> int:
+        around = self._around_a_turn if part.kind in ("user", "bot") else 0
+        return self.vocabulary.count(part.text) + around
+
+    @cached_property
+    def _around_a_turn(self) -> int:
+        user, bot = Part("user", "a"), Part("bot", "a")
+        one, three = (self.vocabulary.count(self.render(p)) for p in ([user], [user, bot, user]))
+        return max(0, (three - one - 1) // 2)
+
+
+@dataclass
+class BareLayout:
+    """A text as it is."""
+
+    vocabulary: Vocabulary
+    framed: bool = True
+
+    def render(self, parts: Sequence[Part]) -> str:
+        return "".join(part.text for part in parts)
+
+    def cost(self, part: Part) -> int:
+        return self.vocabulary.count(part.text)

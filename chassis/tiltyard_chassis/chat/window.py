@@ -1,0 +1,30 @@
+"""How many tokens a deployment holds, and how they are split between input and reply."""
+
+from typing import NamedTuple
+
+from tiltyard_schemas.events.quantize import Artifact
+from tiltyard_schemas.spec import SubmissionSpec
+
+
+class Limits(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+
+
+def window_of(spec: SubmissionSpec, artifact: Artifact) -> int:
+    """The engine's `--max-model-len`."""
+    params = spec.generation_params
+    wanted = params.max_input_tokens + params.max_output_tokens
+    if artifact.context_length is None:
+        return wanted
+    # RoBERTa's positions start at 2.
+    return min(wanted, artifact.context_length - 2 * ("Roberta" in artifact.architecture))
+
+
+def limits_of(spec: SubmissionSpec, artifact: Artifact) -> Limits:
+    """The spec's limits. Where the model's context is shorter, the larger one gives way first."""
+    params, window = spec.generation_params, window_of(spec, artifact)
+    if artifact.classifies:
+        return Limits(min(params.max_input_tokens, window), 0)
+    output = min(params.max_output_tokens, max(window // 2, window - params.max_input_tokens))
+    return Limits(window - output, output)

@@ -1,0 +1,75 @@
+"""The command lines of the two engines."""
+
+import platform
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from tiltyard_chassis.cluster.base import Deployment
+from tiltyard_chassis.errors import require_extra
+from tiltyard_chassis.settings import Settings
+
+VLLM, BUILTIN = "vllm", "tiltyard_engine"
+MODULES = {VLLM: "vllm.entrypoints.openai.api_server", BUILTIN: BUILTIN}
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+"""An engine needs nothing from outside, and tells nobody."""
+
+# By default vLLM takes nine tenths of its device, which leaves no room for a second engine.
+_SHARING = ("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G")
+
+
+def engine_arguments(deployment: Deployment, model: str, host: str, port: int) -> list[str]:
+    """Those that both engines take."""
+    return [
+        *("--model", model, "--served-model-name", deployment.name),
+        *("--host", host, "--port", str(port)),
+        *("--max-model-len", str(deployment.terms.context_length)),
+    ]
+
+
+def vllm_arguments(deployment: Deployment, model: str, host: str, port: int) -> list[str]:
+    return [
+        *engine_arguments(deployment, model, host, port),
+        *("--tensor-parallel-size", str(max(deployment.terms.gpus, 1))),
+        # Else the model's own sampling defaults would override the submission's.
+        *("--generation-config", "vllm"),
+    ]
+
+
+def local_engine(settings: Settings) -> str:
+    """The engine that local processes run. Refuses, naming the extra, if it is not installed."""
+    chosen = settings.engine
+    if chosen == "vllm" or (chosen == "auto" and find_spec("vllm")):
+        if settings.engine_python is None:
+            require_extra("vllm", "Serving with vLLM", "vllm")
+        return VLLM
+    if settings.engine_python is None:
+        require_extra("engine", "Serving on this machine", "torch", "transformers")
+    return BUILTIN
+
+
+def local_command(settings: Settings, deployment: Deployment, model: Path, port: int) -> list[str]:
+    engine = local_engine(settings)
+    describe = vllm_arguments if engine == VLLM else engine_arguments
+    return [
+        *(str(settings.engine_python or sys.executable), "-P", "-m", MODULES[engine]),
+        *describe(deployment, str(model), "127.0.0.1", port),
+        *(_SHARING if engine == VLLM and not deployment.terms.gpus else ()),
+        *settings.engine_args,
+    ]
+
+
+def this_machine() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).split(":", 1)[1]
+    return f"{psutil.cpu_count()} x {' '.join(name.split())}"

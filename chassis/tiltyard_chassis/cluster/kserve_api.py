@@ -1,0 +1,155 @@
+"""The few calls that Tiltyard makes to Kubernetes. Each blocks, and raises our own errors."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import urllib3
+import yaml
+from kubernetes import client, config
+
+from tiltyard_chassis.errors import BadInputError, PermanentError, TiltyardError, TransientError
+from tiltyard_chassis.settings.kserve import KServeSettings
+
+Resource = dict[str, Any]
+
+GROUP, VERSION, PLURAL = "serving.kserve.io", "v1beta1", "inferenceservices"
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_LONGEST_NAMESPACE = 40
+_TIMEOUT = (10, 60)
+_PAGE = 250
+# Without it, the server drops a misspelt field of an overlay and says nothing.
+_STRICT = {"field_validation": "Strict", "field_manager": "tiltyard"}
+
+
+class ConflictError(TransientError):
+    """Somebody else changed the resource in between."""
+
+
+class KubernetesApi:
+    def __init__(self, settings: KServeSettings) -> None:
+        configuration, self.namespace = _configure(settings)
+        self._client = client.ApiClient(configuration)
+        self._custom = client.CustomObjectsApi(self._client)
+        self._where = (GROUP, VERSION, self.namespace, PLURAL)
+
+    def get(self, name: str) -> Resource | None:
+        call = partial(self._custom.get_namespaced_custom_object, *self._where, name)
+        return self._call("get", PLURAL, call, missing_ok=True) or None
+
+    def services(self, selector: str) -> list[Resource]:
+        call = partial(self._custom.list_namespaced_custom_object, *self._where)
+        return self._list(PLURAL, call, selector)
+
+    def pods(self, selector: str) -> list[Resource]:
+        call = partial(client.CoreV1Api(self._client).list_namespaced_pod, self.namespace)
+        return self._list("pods", call, selector)
+
+    def create(self, manifest: Resource) -> None:
+        create = self._custom.create_namespaced_custom_object
+        self._call("create", PLURAL, partial(create, *self._where, manifest, **_STRICT))
+
+    def update(self, manifest: Resource) -> None:
+        name, replace = manifest["metadata"]["name"], self._custom.replace_namespaced_custom_object
+        call = partial(replace, *self._where, name, manifest, **_STRICT)
+        if not self._call("update", PLURAL, call, missing_ok=True):
+            raise ConflictError(f"{name} was deleted while it was being changed.", "Try again.")
+
+    def delete(self, name: str) -> None:
+        call = partial(self._custom.delete_namespaced_custom_object, *self._where, name)
+        self._call("delete", PLURAL, call, missing_ok=True)
+
+    def allows(self, verb: str, kind: str) -> bool:
+        group = GROUP if kind == PLURAL else ""
+        asked = {"namespace": self.namespace, "verb": verb, "group": group, "resource": kind}
+        review = client.AuthorizationV1Api(self._client).create_self_subject_access_review
+        call = partial(review, {"spec": {"resourceAttributes": asked}})
+        return bool(self._call("create", "selfsubjectaccessreviews", call)["status"]["allowed"])
+
+    def _list(self, kind: str, call: Callable[..., Any], selector: str) -> list[Resource]:
+        items: list[Resource] = []
+        rest: dict[str, str] = {}
+        while True:
+            page = self._call("list", kind, partial(call, label_selector=selector, limit=_PAGE, **rest))
+            items += page["items"] or ()
+            if not (token := page["metadata"].get("continue")):
+                return items
+            rest = {"_continue": token}
+
+    def _call(
+        self, verb: str, kind: str, call: Callable[..., Any], *, missing_ok: bool = False
+    ) -> Resource:
+        """Empty for a resource that is missing, if that is in order."""
+        try:
+            # Plain JSON: building the client's own models of a pod takes longer than fetching it.
+            answer = call(_preload_content=False, _request_timeout=_TIMEOUT)
+            status, body = answer.status, answer.data
+        except client.ApiException as error:
+            status, body = error.status, error.body or str(error.reason)
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            reason = type(getattr(error, "reason", error)).__name__
+            raise TransientError(
+                f"Could not {verb} {kind}: the Kubernetes API gave no answer ({reason}).",
+                "Check the API server, and its address and certificate in the kubeconfig.",
+            ) from error
+        parsed: Resource = {}
+        with suppress(ValueError, TypeError):
+            parsed = {**json.loads(body)}
+        if 200 <= status < 300 and parsed:
+            return parsed
+        # A 404 that names no resource is about the kind: KServe is not installed.
+        if status == 404 and missing_ok and (parsed.get("details") or {}).get("name"):
+            return {}
+        raise self._explain(verb, kind, status, str(parsed.get("message") or "")[:800])
+
+    def _explain(self, verb: str, kind: str, status: int, message: str) -> TiltyardError:
+        cause = f"Could not {verb} {kind} in {self.namespace}: HTTP {status}"
+        cause += f", {message.rstrip('.')}." if message else "."
+        if status == 409:
+            return ConflictError(cause, "Try again.")
+        if status == 401:
+            return PermanentError(cause, "Renew the credentials in the kubeconfig.")
+        if status == 403 and "cannot" in message:
+            return PermanentError(cause, f"Give this service's role the verb {verb} on {kind}.")
+        if status == 404:
+            return PermanentError(cause, "Install KServe, and create the namespace.")
+        if status in (400, 403, 422):
+            return PermanentError(
+                cause, "Check kserve_overlay, the hardware class, and the namespace's quota and policy."
+            )
+        return TransientError(cause, "Check the API server and KServe's webhook, then try again.")
+
+
+def _configure(settings: KServeSettings) -> tuple[Any, str]:
+    configuration = client.Configuration()
+    # Callers retry, with backoff.
+    configuration.retries = 1
+    path, context = settings.kserve_kubeconfig, settings.kserve_context
+    try:
+        if path is None and context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(configuration)
+            usual = _OWN_NAMESPACE.read_text().strip()
+        else:
+            file = str(path) if path else None
+            config.load_kube_config(file, context, configuration, persist_config=False)
+            contexts, current = config.list_kube_config_contexts(file)
+            chosen = next((each for each in contexts if each["name"] == context), current)
+            usual = chosen["context"].get("namespace") or "default"
+    except (config.ConfigException, OSError, yaml.YAMLError) as error:
+        # A YAML error quotes its line, which may hold a token.
+        why = "the kubeconfig is not YAML" if isinstance(error, yaml.YAMLError) else str(error)
+        raise BadInputError(
+            f"There is no way to reach Kubernetes: {why.rstrip('.')}.",
+            "Set TILTYARD_KSERVE_KUBECONFIG, or run in a pod that mounts its service account.",
+        ) from None
+    namespace = settings.kserve_namespace or usual
+    if len(namespace) > _LONGEST_NAMESPACE:
+        raise BadInputError(
+            f"The namespace {namespace} leaves KServe no room for a deployment's name.",
+            f"Use one of at most {_LONGEST_NAMESPACE} characters.",
+        )
+    return configuration, namespace

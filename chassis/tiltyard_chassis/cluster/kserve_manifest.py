@@ -1,0 +1,192 @@
+"""From a deployment to its InferenceService."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+from tiltyard_chassis.cluster.base import Deployment
+from tiltyard_chassis.cluster.engines import MODULES, QUIET, VLLM, vllm_arguments
+from tiltyard_chassis.errors import PermanentError
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.settings.deploy import HardwareClass
+from tiltyard_schemas.events.deploy import Allocated
+
+Manifest = dict[str, Any]
+
+MANAGED_BY = {"app.kubernetes.io/managed-by": "tiltyard"}
+INSTALLATION, DEPLOYMENT, ROLE = "tiltyard/installation", "tiltyard/deployment", "tiltyard/role"
+SUBMISSION, RESTARTS = "tiltyard/submission", "tiltyard/restarts"
+# KServe copies every other annotation and label to the pods, so changing one restarts the engines.
+APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_TERMS = "tiltyard/terms"
+
+CONTAINER, MODEL_FOLDER, PORT = "kserve-container", "/mnt/models", 8080
+_NAME_AND_NAMESPACE = 52
+"""KServe makes one DNS label of `NAME-predictor-NAMESPACE`."""
+
+
+def resource_name(name: str, namespace: str) -> str:
+    """The deployment's own name, unless a long namespace leaves no room for it."""
+    room = _NAME_AND_NAMESPACE - len(namespace)
+    return name if len(name) <= room else f"{name[: room - 11].rstrip('-')}-{_digest(name)}"
+
+
+def label_value(text: str) -> str:
+    """An id may be longer than a label's value, or end in a character that one may not."""
+    if re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", text, re.ASCII):
+        return text
+    return f"{text[:52]}-{_digest(text)}"
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=5).hexdigest()
+
+
+def render(settings: Settings, deployment: Deployment, namespace: str) -> Manifest:
+    terms = deployment.terms
+    traits = settings.hardware.get(terms.hardware_class)
+    if traits is None:
+        raise PermanentError(
+            f"The hardware class {terms.hardware_class!r} is no longer in the settings.",
+            "Put it back, or submit the model again on another class.",
+        )
+    predictor = {
+        # A surge would take GPUs that the budget has not granted.
+        "deploymentStrategy": {
+            "type": "RollingUpdate",
+            "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1},
+        },
+        "serviceAccountName": settings.kserve_service_account,
+        "automountServiceAccountToken": False,
+        # Else a Service named `vllm` would set VLLM_PORT to an address.
+        "enableServiceLinks": False,
+        "nodeSelector": traits.node_selector or None,
+        "tolerations": list(traits.tolerations) or None,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": 1000,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(settings, deployment, traits)],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
+    defaults = {
+        "metadata": {
+            "labels": {"networking.kserve.io/visibility": "cluster-local"},
+            "annotations": {"serving.kserve.io/deploymentMode": "Standard"},
+        },
+        "spec": {"predictor": predictor},
+    }
+    # Laid on last, since the reaper, the budget and the network policy rest on these.
+    marks = {
+        "labels": MANAGED_BY
+        | {
+            INSTALLATION: label_value(deployment.installation),
+            DEPLOYMENT: deployment.name,
+            ROLE: terms.role,
+            SUBMISSION: label_value(deployment.submission_id),
+        },
+        "annotations": {SUBMISSION: deployment.submission_id},
+    }
+    identity = {
+        "apiVersion": "serving.kserve.io/v1beta1",
+        "kind": "InferenceService",
+        "metadata": {"name": resource_name(deployment.name, namespace), "namespace": namespace},
+    }
+    manifest: Manifest = {}
+    for layer in (defaults, settings.kserve_overlay, identity, {"metadata": marks}):
+        manifest = merge(manifest, layer)
+    generation = {"annotations": {"tiltyard/generation": str(terms.generation)}}
+    manifest = merge(merge(manifest, {"spec": {"predictor": marks}}), {"spec": {"predictor": generation}})
+    return with_terms(manifest, terms)
+
+
+def _container(settings: Settings, deployment: Deployment, traits: HardwareClass) -> Manifest:
+    terms, health = deployment.terms, {"httpGet": {"path": "/health", "port": PORT}}
+    variables = {
+        "STORAGE_URI": f"{str(settings.store).rstrip('/')}/{deployment.artifact.folder}/",
+        # The image has no account for our user, and torch wants a home and a name.
+        "HOME": "/tmp",
+        "USER": "vllm",
+        **QUIET,
+    }
+    return {
+        "name": CONTAINER,
+        "image": terms.image or settings.engine_image,
+        "command": ["python3", "-m", MODULES[VLLM]],
+        "args": [*vllm_arguments(deployment, MODEL_FOLDER, "0.0.0.0", PORT), *settings.engine_args],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "ports": [{"containerPort": PORT, "protocol": "TCP"}],
+        "resources": _resources(deployment, traits),
+        "startupProbe": health
+        | {"periodSeconds": 5, "failureThreshold": math.ceil(settings.deploy_seconds / 5)},
+        "readinessProbe": health | {"periodSeconds": 5, "timeoutSeconds": 5},
+        "livenessProbe": health | {"periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 6},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+    }
+
+
+def _resources(deployment: Deployment, traits: HardwareClass) -> Manifest:
+    """KServe gives a container that states none 1 core and 2 GiB, in which vLLM cannot start."""
+    gpus, artifact = deployment.terms.gpus, deployment.artifact
+    workers = max(gpus, 1)
+    weights = math.ceil((artifact.size_bytes if gpus else 4 * artifact.num_parameters) / 2**30)
+    device = {traits.resource: str(gpus)} if gpus else {}
+    # Weights only pass through host memory on their way to a GPU.
+    kept = 8 * workers + (0 if gpus else weights)
+    return {
+        "requests": {"cpu": str(2 * workers), "memory": f"{kept}Gi", **device},
+        "limits": {"cpu": str(4 * workers), "memory": f"{12 * workers + weights}Gi", **device},
+    }
+
+
+def with_terms(manifest: Manifest, terms: Allocated) -> Manifest:
+    """Sets the replicas and records the terms, neither of which restarts an engine."""
+    applied = {
+        "apiVersion": manifest["apiVersion"],
+        "kind": manifest["kind"],
+        "metadata": {"annotations": {_TERMS: terms.model_dump_json()}},
+    }
+    replicas = {"minReplicas": terms.min_replicas, "maxReplicas": terms.max_replicas}
+    annotations = {APPLIED: json.dumps(applied)}
+    changes = {"metadata": {"annotations": annotations}, "spec": {"predictor": replicas}}
+    merged: Manifest = merge(manifest, changes)
+    return merged
+
+
+def applied_terms(manifest: Mapping[str, Any]) -> Allocated | None:
+    """None if somebody else has applied the resource since."""
+    try:
+        applied = json.loads(manifest["metadata"]["annotations"][APPLIED])
+        return Allocated.model_validate_json(applied["metadata"]["annotations"][_TERMS])
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def merge(base: Any, overlay: Any) -> Any:
+    """Neither argument is changed."""
+    if isinstance(overlay, Mapping):
+        merged = dict(base) if isinstance(base, Mapping) else {}
+        for key, value in overlay.items():
+            if value is None:
+                merged.pop(key, None)
+            else:
+                merged[key] = merge(merged.get(key), value)
+        return merged
+    if _named(base) and _named(overlay):
+        items = {item["name"]: item for item in base}
+        return list((items | {i["name"]: merge(items.get(i["name"]), i) for i in overlay}).values())
+    return overlay
+
+
+def _named(items: Any) -> bool:
+    return (
+        isinstance(items, list)
+        and bool(items)
+        and all(isinstance(item, Mapping) and "name" in item for item in items)
+    )

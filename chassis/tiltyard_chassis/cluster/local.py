@@ -1,0 +1,194 @@
+"""The embedded cluster: a process for each replica, recorded in a file for each deployment."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import count, islice
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tiltyard_chassis.cluster.base import Deployment, Observed
+from tiltyard_chassis.cluster.engines import QUIET, local_command, local_engine, this_machine
+from tiltyard_chassis.cluster.processes import Process, free_port, held_back
+from tiltyard_chassis.errors import PermanentError, TransientError
+from tiltyard_chassis.locks import FileLock
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.store import FolderStore, Store
+from tiltyard_schemas.events.deploy import Allocated
+
+STOP_SECONDS = 5
+_NOT_FOR_ENGINES = ("TILTYARD_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_")
+
+
+class Replica(BaseModel):
+    process: Process
+    port: int
+    devices: tuple[int, ...] = ()
+
+
+class Entry(BaseModel):
+    installation: str
+    submission_id: str
+    terms: Allocated
+    engine: str
+    replicas: list[Replica] = []
+
+
+class LocalCluster:
+    """Nothing here restarts an engine unasked, and nothing scales above `min_replicas`."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        self._files = FolderStore(settings.home, durable=True)
+        self._turn = count()
+        self._changing = threading.Lock()
+
+    async def apply(self, deployment: Deployment) -> None:
+        await asyncio.to_thread(self._apply, deployment, anew=False)
+
+    async def restart(self, deployment: Deployment) -> None:
+        await asyncio.to_thread(self._apply, deployment, anew=True)
+
+    async def observe(self, name: str) -> Observed | None:
+        entry = self._entry(name)
+        return self._observed(entry) if entry else None
+
+    async def deployments(self, installation: str) -> list[Observed]:
+        return [self._observed(e) for e in self._entries() if e.installation == installation]
+
+    async def address(self, name: str) -> str | None:
+        entry = self._entry(name)
+        # A dead engine's port may be another program's by now.
+        ports = [each.port for each in entry.replicas if each.process.alive] if entry else []
+        return f"http://127.0.0.1:{ports[next(self._turn) % len(ports)]}" if ports else None
+
+    async def delete(self, name: str) -> None:
+        await asyncio.to_thread(self._delete, name)
+
+    def stop_all(self) -> None:
+        """Stops every engine under this home. The deployer starts those that are wanted again."""
+        with self._alone():
+            _stop(replica for entry in self._entries() for replica in entry.replicas)
+            self._files.delete("engines")
+
+    def _apply(self, deployment: Deployment, *, anew: bool) -> None:
+        terms, engine = deployment.terms, local_engine(self._settings)
+        model = self._store.local_path(deployment.artifact.folder)
+        with self._alone():
+            old = self._entry(deployment.name)
+            running = [each for each in old.replicas if each.process.alive] if old else []
+            anew = anew or (old is not None and old.terms.generation != terms.generation)
+            keep = 0 if anew else terms.min_replicas
+            _stop(running[keep:])
+            entry = Entry(
+                installation=deployment.installation,
+                submission_id=deployment.submission_id,
+                terms=terms,
+                engine=engine,
+                replicas=running[:keep],
+            )
+            if entry != old:
+                self._record(entry)
+            while len(entry.replicas) < terms.min_replicas:
+                self._start_replica(entry, deployment, model)
+
+    def _start_replica(self, entry: Entry, deployment: Deployment, model: Path) -> None:
+        others = [replica for each in self._entries() for replica in each.replicas]
+        port = free_port([replica.port for replica in others])
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_FOR_ENGINES)}
+        variables |= QUIET | {"VLLM_HOST_IP": "127.0.0.1"}
+        busy = {device for each in others if each.process.alive for device in each.devices}
+        devices = tuple(islice((n for n in count() if n not in busy), entry.terms.gpus))
+        if devices:
+            variables["CUDA_VISIBLE_DEVICES"] = _device_names(devices)
+        command = local_command(self._settings, deployment, model, port)
+        try:
+            with held_back(command, variables, self._log(deployment.name)) as process:
+                entry.replicas.append(Replica(process=process, port=port, devices=devices))
+                self._record(entry)
+        except OSError as error:
+            raise TransientError(
+                f"An engine could not be started: {error}.", "Check this machine's memory and disk."
+            ) from error
+
+    def _delete(self, name: str) -> None:
+        with self._alone():
+            if entry := self._entry(name):
+                _stop(entry.replicas)
+            self._files.delete(f"engines/{name}")
+
+    def _observed(self, entry: Entry) -> Observed:
+        terms = entry.terms
+        alive = sum(replica.process.alive for replica in entry.replicas) >= terms.min_replicas
+        return Observed(
+            terms.deployment,
+            entry.submission_id,
+            terms.role,
+            "running" if alive else "failed",
+            terms.version,
+            entry.engine,
+            f"{terms.gpus} x {terms.gpu}" if terms.gpu else this_machine(),
+            None if alive else f"its process has ended. {self._last_words(terms.deployment)}",
+        )
+
+    def _last_words(self, name: str) -> str:
+        with suppress(OSError), self._log(name).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 600))
+            if lines := log.read().decode(errors="replace").strip().splitlines():
+                return f"Its last words: {' '.join(lines[-2:])}"
+        return "It left no message, as when it is killed for memory."
+
+    def _log(self, name: str) -> Path:
+        return self._files.local_path(f"engines/{name}") / "engine.log"
+
+    def _record(self, entry: Entry) -> None:
+        key = f"engines/{entry.terms.deployment}/deployment.json"
+        self._files.write(key, entry.model_dump_json().encode())
+
+    def _entry(self, name: str) -> Entry | None:
+        text = self._files.read(f"engines/{name}/deployment.json")
+        return Entry.model_validate_json(text) if text else None
+
+    def _entries(self) -> list[Entry]:
+        names = (folder.rpartition("/")[2] for folder in self._files.folders("engines"))
+        return [entry for name in names if (entry := self._entry(name))]
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        self._settings.home.mkdir(parents=True, exist_ok=True)
+        with self._changing, closing(FileLock(self._settings.home / "engines.lock")) as lock:
+            while not lock.take():
+                time.sleep(0.05)
+            yield
+
+
+def _device_names(devices: Iterable[int]) -> str:
+    """Counted among those that this process may use, where that is limited."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        return ",".join(allowed.split(",")[n] if allowed else str(n) for n in devices)
+    except IndexError:
+        raise PermanentError(
+            "Every GPU in CUDA_VISIBLE_DEVICES is taken.",
+            "Keep serving_gpus and profiling_gpus together within this machine's GPUs.",
+        ) from None
+
+
+def _stop(replicas: Iterable[Replica]) -> None:
+    processes = [replica.process for replica in replicas]
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            process.end(how)
+        give_up = time.monotonic() + STOP_SECONDS
+        while any(process.alive for process in processes) and time.monotonic() < give_up:
+            time.sleep(0.02)
+    if left := [str(process.pid) for process in processes if process.alive]:
+        raise TransientError(
+            f"The engine with pid {', '.join(left)} does not end.", "Check its disk and its GPU."
+        )

@@ -1,0 +1,72 @@
+"""Processes that outlive whoever started them, known by pid and start time."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+class Process(NamedTuple):
+    pid: int
+    started: str
+    """A pid can be given to another process; this tells them apart."""
+
+    @property
+    def alive(self) -> bool:
+        return _start_of(self.pid) == self.started
+
+    def end(self, how: signal.Signals) -> None:
+        """Signals it and its children, which share its process group."""
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, how)
+
+
+def _start_of(pid: int) -> str | None:
+    with suppress(OSError, psutil.Error):
+        if sys.platform == "linux":
+            # In ticks since this boot, because a start in wall time moves when the clock is set.
+            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return None if state in "ZX" else f"{boot}/{fields[18]}"
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
+    return None
+
+
+@contextmanager
+def held_back(command: Sequence[str], variables: Mapping[str, str], log: Path) -> Iterator[Process]:
+    """A process that runs its command only once the block has ended well.
+
+    The caller records it in the block, so no kill at any instant leaves one unrecorded.
+    """
+    with log.open("ab") as output:
+        child = subprocess.Popen(
+            ["/bin/sh", "-c", 'read go && exec "$@"', "sh", *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=variables,
+            start_new_session=True,
+        )
+    threading.Thread(target=child.wait, daemon=True).start()
+    assert child.stdin
+    with child.stdin as go:
+        yield Process(child.pid, _start_of(child.pid) or "")
+        go.write(b"go\n")
+
+
+def free_port(taken: Sequence[int] = ()) -> int:
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in taken:
+            return port

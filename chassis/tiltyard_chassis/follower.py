@@ -1,0 +1,61 @@
+"""Reading whole topics from their start, and staying up to date with them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import structlog
+
+from tiltyard_chassis.bus import Bus, Message, Partition, home, partitions_of
+from tiltyard_chassis.errors import TransientError
+from tiltyard_schemas.envelope import Event, Payload, UnreadableError, decode
+from tiltyard_schemas.topics import Topic
+
+STALLED_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+def event_at_home(bus: Bus, message: Message) -> Event[Payload] | None:
+    """The event, if the record counts: it can be read, and lies in its subject's partition."""
+    try:
+        event = decode(message.value, message.topic, message.timestamp)
+    except UnreadableError:
+        return None
+    return event if home(bus, message.topic, event.subject) == message.partition else None
+
+
+class Follower:
+    """Hands every record of its topics to `take`, for as long as `run` runs."""
+
+    def __init__(self, bus: Bus, topics: Sequence[Topic], take: Callable[[Message], None]) -> None:
+        self._bus, self._topics, self._take = bus, topics, take
+        self.positions: dict[Partition, int] = dict.fromkeys(partitions_of(bus, topics), 0)
+        self._moved = asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._read()
+            except TransientError as error:
+                log.warning(f"{error} Trying again.")
+                await asyncio.sleep(1)
+
+    async def _read(self) -> None:
+        async with self._bus.reader(self.positions) as reader:
+            while True:
+                for message in await reader.poll(1):
+                    self._take(message)
+                if self.positions != reader.positions:
+                    self.positions = dict(reader.positions)
+                    self._moved.set()
+                    self._moved = asyncio.Event()
+
+    async def catch_up(self) -> None:
+        """Returns once it has taken every record that was acknowledged before the call."""
+        ends = await self._bus.end_offsets(self._topics)
+        while any(self.positions[partition] < end for partition, end in ends.items()):
+            try:
+                async with asyncio.timeout(STALLED_SECONDS):
+                    await self._moved.wait()
+            except TimeoutError:
+                raise TransientError("The bus has stopped delivering.", "Check it.") from None

@@ -1,0 +1,39 @@
+"""Structured logs. A line that concerns a submission carries its id."""
+
+import logging
+import sys
+
+import structlog
+
+from tiltyard_chassis.settings import Settings
+
+
+def configure_logs(service: str, settings: Settings) -> None:
+    """Sends our lines, and libraries' warnings, to stderr in one form."""
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    structlog.contextvars.bind_contextvars(service=service)
+    stamps: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("%H:%M:%S" if as_text else "iso"),
+        structlog.processors.format_exc_info,
+    ]
+    renderer: structlog.typing.Processor = (
+        structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+        )
+        if as_text
+        else structlog.processors.JSONRenderer()
+    )
+    structlog.configure(
+        processors=[*stamps, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps)
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # It warns of each step of an ordinary rebalance. What matters reaches us as an error.
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)

@@ -1,0 +1,40 @@
+"""The names of resources. Any submission id gives a legal one, unique across installations."""
+
+import re
+from hashlib import blake2b
+
+from tiltyard_schemas.events.deploy import DEPLOY_STAGES
+from tiltyard_schemas.events.stages import Role
+from tiltyard_schemas.fold.submission import Submission
+
+
+def artifact_folder(installation: str, submission_id: str) -> str:
+    """The same in every attempt, so that a retry finds what was finished."""
+    return f"{installation}/{_slug(submission_id, 60)}-{_digest(submission_id)}"
+
+
+def deployment_name(
+    installation: str, submission_id: str, role: Role, attempt: int = 1, run: int = 1
+) -> str:
+    """A DNS label of at most 34 characters. A name is never used again once it is removed."""
+    digest = _digest(f"{installation}/{submission_id}/{attempt}/{run}")
+    return f"{_slug(submission_id, 14)}-{digest}" + ("-profiler" if role == "profiler" else "")
+
+
+def current_name(installation: str, submission: Submission, role: Role) -> str:
+    run = submission.run(DEPLOY_STAGES[role])
+    return deployment_name(installation, submission.id, role, submission.attempt, run)
+
+
+def wanted_names(installation: str, submission: Submission) -> set[str]:
+    """The submission's deployments that should exist now."""
+    return {current_name(installation, submission, role) for role in submission.wanted_roles}
+
+
+def _slug(text: str, length: int) -> str:
+    slug = re.sub(r"[^a-z0-9]+", "-", text.lower())
+    return (slug if slug[:1].isalpha() else f"m{slug}")[:length].rstrip("-")
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=5).hexdigest()

@@ -1,0 +1,59 @@
+"""The GPU budget: a pool for serving and one for profiling, in each hardware class.
+
+What a pool has in use follows from the state alone. An allocation ends only when the reaper has
+seen its deployment gone.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from math import inf
+from typing import NamedTuple
+
+from tiltyard_chassis.settings import Settings
+from tiltyard_schemas.events.deploy import DEPLOY_STAGES, Allocated, Queued
+from tiltyard_schemas.events.stages import Role
+from tiltyard_schemas.fold.submission import Submission
+
+
+class Pool(NamedTuple):
+    hardware_class: str
+    role: Role
+
+    @classmethod
+    def of(cls, event: Allocated | Queued) -> "Pool":
+        return cls(event.hardware_class, event.role)
+
+    def size(self, settings: Settings) -> float:
+        """Infinite where there is no budget."""
+        traits = settings.hardware.get(self.hardware_class)
+        if traits is None:
+            return inf
+        return (traits.serving_gpus if self.role == "serving" else traits.profiling_gpus) or inf
+
+
+class Waiter(NamedTuple):
+    submission_id: str
+    pool: Pool
+    places: int
+    since: datetime
+
+
+def in_use(submissions: Iterable[Submission]) -> Counter[Pool]:
+    used: Counter[Pool] = Counter()
+    for submission in submissions:
+        for allocation in submission.allocated:
+            used[Pool.of(allocation.terms)] += allocation.terms.places
+    return used
+
+
+def waiters(submissions: Iterable[Submission]) -> list[Waiter]:
+    """The deployments that the deployer has said must wait, and has not yet begun."""
+    return [
+        Waiter(submission.id, Pool.of(queued.data), queued.data.places, queued.time)
+        for submission in submissions
+        for stage in DEPLOY_STAGES.values()
+        if (queued := submission.facts(stage).queued)
+        and not submission.facts(stage).started
+        and submission.due(stage)
+    ]

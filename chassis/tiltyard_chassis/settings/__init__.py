@@ -1,0 +1,42 @@
+"""One flat set of settings, from `TILTYARD_*` variables, a TOML file, a preset and defaults."""
+
+from pydantic import ConfigDict
+
+from tiltyard_chassis.settings.chat import ChatSettings
+from tiltyard_chassis.settings.core import BusSettings, CoreSettings
+from tiltyard_chassis.settings.deploy import AdmissionSettings, DeploySettings, ReaperSettings
+from tiltyard_chassis.settings.gateway import GatewaySettings
+from tiltyard_chassis.settings.kserve import KServeSettings
+from tiltyard_chassis.settings.quantizer import QuantizerSettings
+from tiltyard_chassis.settings.ratings import RatingsSettings
+from tiltyard_chassis.settings.retirement import RetirementSettings
+from tiltyard_chassis.settings.s3 import S3Settings
+from tiltyard_chassis.settings.safety import SafetySettings
+from tiltyard_chassis.settings.sources import gather
+from tiltyard_chassis.settings.stress import StressSettings
+
+
+class Settings(
+    CoreSettings,
+    BusSettings,
+    AdmissionSettings,
+    QuantizerSettings,
+    DeploySettings,
+    S3Settings,
+    KServeSettings,
+    ChatSettings,
+    StressSettings,
+    SafetySettings,
+    RatingsSettings,
+    RetirementSettings,
+    ReaperSettings,
+    GatewaySettings,
+):
+    """Made directly, it reads nothing; `load_settings` reads the environment and the file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+def load_settings(**given: object) -> Settings:
+    """What is given here wins over variables, and they over the file. None is not given."""
+    return gather(Settings, {name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,41 @@
+"""Who may use the gateway, and how much."""
+
+from typing import Literal
+
+from pydantic import Field, SecretStr, field_validator
+
+from tiltyard_chassis.settings.core import Section
+from tiltyard_schemas.spec import Strict, SubmissionId
+
+AccessRole = Literal["voter", "submitter", "operator"]
+
+
+class Grant(Strict):
+    """A token, and what its bearer may do."""
+
+    token: SecretStr = Field(min_length=16)
+    role: AccessRole
+    quota: int = Field(10, ge=0)
+    """How many of a submitter's submissions may be on their way or serving at once."""
+
+
+class GatewaySettings(Section):
+    """The gateway"""
+
+    tokens: dict[SubmissionId, Grant] = Field(default_factory=dict)
+    """By the bearer's name: `token` (16 characters or more), `role` (`voter`, `submitter` or
+    `operator`) and a submitter's `quota` (10). With none, every caller is an operator."""
+    allowed_hosts: tuple[str, ...] = ()
+    """The names under which the gateway is reached, besides `localhost` and IP addresses. Without
+    tokens no other is answered; with tokens and none listed, any is."""
+    max_request_bytes: int = Field(4 << 20, ge=1024)
+    """The largest body of a request."""
+    requests_per_second: float | None = Field(1000, gt=0)
+    """For each token, on each replica, with bursts of two seconds' worth."""
+
+    @field_validator("tokens")
+    @classmethod
+    def _each_token_once(cls, tokens: dict[str, Grant]) -> dict[str, Grant]:
+        if len({grant.token.get_secret_value() for grant in tokens.values()}) < len(tokens):
+            raise ValueError("two names have the same token; give each its own")
+        return tokens

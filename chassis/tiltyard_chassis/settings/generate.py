@@ -1,0 +1,68 @@
+"""Writes the settings page: `python -m tiltyard_chassis.settings.generate docs/settings.md`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.settings.deploy import HardwareClass
+from tiltyard_chassis.settings.small import SMALL
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Written by `make schemas` from the settings' own descriptions. -->
+
+Each setting is a variable, such as `TILTYARD_GRACE_SECONDS=600`, or a key in one TOML file, such as
+`grace_seconds = 600`. The file is `TILTYARD_CONFIG`, or else `settings.toml` under `home`. A variable
+wins over the file, and the file over the preset. In a variable, write a list or a table as JSON.
+`none` switches off a setting that may be absent. Give every service the same settings.
+
+```toml
+bus = "kafka://kafka-0:9092,kafka-1:9092"
+local_roots = ["/data/checkpoints"]
+
+[hardware.h100]
+gpu = "NVIDIA H100"
+memory_gb = 80
+price_per_gpu_hour = 2.5
+serving_gpus = 16
+profiling_gpus = 2
+```
+"""
+
+
+def page() -> str:
+    sections = [(each.__doc__ or each.__name__, each) for each in Settings.__bases__]
+    sections.append(("A hardware class", HardwareClass))
+    return INTRODUCTION + "".join(_section(title, model) for title, model in sections)
+
+
+def _section(title: str, model: type[BaseModel]) -> str:
+    lines = [f"\n## {title.splitlines()[0].rstrip('.')}\n", "| Setting | Default | |", "|---|---|---|"]
+    for name, field in model.model_fields.items():
+        default = _shown(field.get_default(call_default_factory=True))
+        if name in SMALL:
+            default += f"; `small`: {_shown(SMALL[name])}"
+        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
+        lines.append(f"| `{name}` | {default} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        value = {
+            key: each.model_dump(exclude_defaults=True) if isinstance(each, BaseModel) else each
+            for key, each in value.items()
+        }
+    if value is None:
+        return "none"
+    return f"`{json.dumps(to_jsonable_python(value))}`"
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(page(), encoding="utf-8")

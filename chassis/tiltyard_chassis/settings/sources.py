@@ -1,0 +1,91 @@
+"""Where settings come from, and how a wrong one is explained."""
+
+import os
+import sys
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from pydantic import BaseModel, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.settings.small import SMALL
+from tiltyard_chassis.text_files import read_utf8
+from tiltyard_schemas.problems import explain
+
+PREFIX = "TILTYARD_"
+FILE_VARIABLE = "TILTYARD_CONFIG"
+FILE_NAME = "settings.toml"
+NONE = "none"
+"""Switches off a setting that may be absent. TOML has no null."""
+
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
+
+
+def gather(model: type[SettingsT], given: dict[str, Any]) -> SettingsT:
+    values = _from_variables(model) | given
+    home = Path(values.get("home") or model.model_fields["home"].default).expanduser()
+    named = os.environ.get(FILE_VARIABLE)
+    path = Path(named).expanduser() if named else home / FILE_NAME
+    if named or os.path.isfile(path):  # noqa: PTH113 (Path raises where it may not look)
+        values = _from_file(model, path) | values
+    if values.get("preset") == "small":
+        values = SMALL | values
+    for name, value in values.items():
+        if value == NONE and "None" in str(model.model_fields[name].annotation):
+            values[name] = None
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise BadInputError(
+            f"A setting is wrong: {explain(error.errors())}.",
+            f"Mend it in its {PREFIX} variable, or in {path}.",
+        ) from None
+
+
+def _from_variables(model: type[BaseModel]) -> dict[str, Any]:
+    for variable in os.environ:
+        name = variable.removeprefix(PREFIX).lower()
+        if variable.startswith(PREFIX) and name not in model.model_fields:
+            # Only a near miss: Kubernetes and other programs set variables with this prefix too.
+            for close in get_close_matches(name, model.model_fields, n=1, cutoff=0.85):
+                warning = f"Warning: {variable} is no setting. Did you mean {PREFIX}{close.upper()}?"
+                print(warning, file=sys.stderr)
+    source = EnvSettingsSource(
+        cast(type[BaseSettings], model),
+        case_sensitive=False,
+        env_prefix=PREFIX,
+        env_ignore_empty=True,
+        env_parse_none_str=NONE,
+    )
+    try:
+        return source()
+    except SettingsError as error:
+        name = str(error).split('"')[1]
+        raise BadInputError(
+            f"{PREFIX}{name.upper()} is not JSON.",
+            'Write a list as ["a", "b"], and a table as {"a": 1}; or use the settings file.',
+        ) from None
+
+
+def _from_file(model: type[BaseModel], path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size < 3:
+        return {}
+    text = read_utf8(path, max_bytes=1 << 20).decode().replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        table = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInputError(f"{path} is not TOML: {error}.", "Mend that line.") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_").removeprefix(PREFIX.lower())
+        if name not in model.model_fields:
+            close = get_close_matches(name, model.model_fields, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "The settings page lists them all."
+            raise BadInputError(f"{path} has the unknown setting {key[:80]!r}.", hint)
+        if name in values:
+            raise BadInputError(f"{path} sets {name} twice.", "Keep one.")
+        values[name] = value
+    return values

@@ -1,0 +1,113 @@
+"""Which hardware a submission runs on, whether its model fits there, and on how many GPUs."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.settings.deploy import HardwareClass
+from tiltyard_schemas.record import model_size
+from tiltyard_schemas.spec import Profile, SubmissionSpec
+
+GB = 1e9
+USABLE = 0.9
+"""The share of a device's memory that an engine takes; vLLM's default."""
+OVERHEAD = 1.5 * GB
+"""On each device: the runtime, and activations."""
+CPU_BYTES_PER_PARAMETER = 4
+"""The built-in engine dequantizes at load, at most to float32."""
+
+_COMPUTES_IN_FP8 = re.compile(r"\b(G?[HB][123]00|H20|H800|L4|L40S?|Ada|[45]090)\b", re.IGNORECASE)
+
+
+class Hardware(NamedTuple):
+    name: str
+    traits: HardwareClass
+
+    @property
+    def default_profile(self) -> Profile:
+        native = _COMPUTES_IN_FP8.search(self.traits.gpu or "")
+        return self.traits.default_profile or ("fp8" if native else "w8a8")
+
+
+class Shape(NamedTuple):
+    """What decides the memory that a model needs."""
+
+    num_parameters: int
+    weight_bytes: int
+    """As it is stored, quantized."""
+    cache_bytes_per_token: int
+    attention_heads: int
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], num_parameters: int, weight_bytes: int) -> "Shape":
+        """From a checkpoint's `config.json`, which may hold anything."""
+        text = config.get("text_config")
+        fields = text if isinstance(text, Mapping) else config
+
+        def number(*names: str, default: int = 0) -> int:
+            values = (fields.get(name) for name in names)
+            return next((v for v in values if isinstance(v, int) and v > 0), default)
+
+        heads = number("num_attention_heads", "n_head", "n_heads", default=1)
+        head_size = number("head_dim", default=number("hidden_size", "n_embd", "dim") // heads)
+        layers = number("num_hidden_layers", "n_layer", "n_layers")
+        # Keys and values, of two bytes each.
+        per_token = 4 * layers * number("num_key_value_heads", default=heads) * head_size
+        return cls(num_parameters, weight_bytes, per_token, heads)
+
+
+def hardware_of(settings: Settings, spec: SubmissionSpec) -> Hardware:
+    name = spec.hardware or next(iter(settings.hardware))
+    if name not in settings.hardware:
+        raise BadInputError(
+            f"There is no hardware class named {name!r}.",
+            f"Use one of: {', '.join(settings.hardware)}.",
+        )
+    return Hardware(name, settings.hardware[name])
+
+
+def gpus_needed(hardware: Hardware, shape: Shape, spec: SubmissionSpec) -> int:
+    """The fewest GPUs that hold the model and one whole request; 0 on CPUs. Refuses a model that
+    cannot fit, or that the budget could never admit."""
+    traits, params = hardware.traits, spec.generation_params
+    tokens = params.max_input_tokens + params.best_of * params.max_output_tokens
+    cache = tokens * shape.cache_bytes_per_token
+    if traits.gpu is None:
+        memory = traits.memory_gb * GB if traits.memory_gb else machine_memory()
+        need = CPU_BYTES_PER_PARAMETER * shape.num_parameters + 2 * cache + OVERHEAD
+        if need > memory:
+            raise _too_big(shape, need, memory, "this machine", "Submit a smaller model")
+        return 0
+
+    most = min(traits.gpus_per_node, traits.serving_gpus or traits.gpus_per_node)
+    room = USABLE * (traits.memory_gb or 0) * GB - OVERHEAD
+    # Tensor parallelism splits the attention heads evenly.
+    counts = [n for n in (1, 2, 4, 8, 16) if n <= most and shape.attention_heads % n == 0]
+    need = shape.weight_bytes + cache
+    for count in counts:
+        if need <= count * room:
+            return count
+    where = f"{hardware.name} ({counts[-1]} x {traits.gpu})"
+    raise _too_big(shape, need, counts[-1] * room, where, "Choose the profile w4a16")
+
+
+def machine_memory() -> float:
+    """In a container, its limit."""
+    total = float(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):
+        return min(total, float(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _too_big(shape: Shape, need: float, room: float, where: str, remedy: str) -> BadInputError:
+    return BadInputError(
+        f"This {model_size(shape.num_parameters)} model needs {need / GB:.1f} GB with its limits, "
+        f"and {where} has {max(room, 0) / GB:.1f} GB for it.",
+        f"{remedy}, lower max_input_tokens, or name a larger class in `hardware`.",
+    )

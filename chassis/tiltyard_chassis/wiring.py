@@ -1,0 +1,61 @@
+"""The composition root: from settings to a context on the real bus, store and cluster."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from random import Random
+
+from tiltyard_chassis.bus import open_bus
+from tiltyard_chassis.clock import SystemClock
+from tiltyard_chassis.cluster import Cluster
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.store import FolderStore, Store
+from tiltyard_chassis.tasks import alongside
+from tiltyard_chassis.view import View
+from tiltyard_schemas.events.control import InstallationNamed
+from tiltyard_schemas.fold.records import SafetyGate
+
+
+def store_of(settings: Settings) -> Store:
+    return FolderStore(Path(settings.store or settings.home / "store").expanduser())
+
+
+def cluster_of(settings: Settings, store: Store) -> Cluster:
+    from tiltyard_chassis.cluster.local import LocalCluster
+
+    return LocalCluster(settings, store)
+
+
+def gate_of(settings: Settings) -> SafetyGate:
+    return SafetyGate(settings.safety_required, settings.safety_threshold)
+
+
+@asynccontextmanager
+async def open_context(service: str, settings: Settings) -> AsyncIterator[Context]:
+    store = store_of(settings)
+    cluster = cluster_of(settings, store)
+    async with open_bus(settings) as bus:
+        context = Context(
+            service=service,
+            settings=settings,
+            clock=SystemClock(),
+            random=Random(),
+            bus=bus,
+            view=View(bus, gate_of(settings)),
+            store=store,
+            cluster=cluster,
+        )
+        async with following(context):
+            yield context
+
+
+@asynccontextmanager
+async def following(context: Context) -> AsyncIterator[None]:
+    """Keeps the view current. It has caught up, and the installation has a name, on entry."""
+    async with alongside(context.view.run()):
+        await context.patiently(context.view.catch_up)
+        if context.view.state.control.installation is None:
+            name = f"t{context.random.getrandbits(40):010x}"
+            await context.patiently(lambda: context.request(name, InstallationNamed()))
+        yield

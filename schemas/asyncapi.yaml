@@ -1,0 +1,422 @@
+asyncapi: 3.0.0
+info:
+  title: Tiltyard
+  version: 0.1.0
+  description: Every record is a CloudEvent in structured JSON, keyed by its subject.
+defaultContentType: application/cloudevents+json
+channels:
+  submission-created:
+    address: tiltyard.submission-created
+    description: 'New submissions, and retries. Retention: forever.'
+    messages:
+      SubmissionCreated.v1:
+        $ref: '#/components/messages/SubmissionCreated.v1'
+  quantized:
+    address: tiltyard.quantized
+    description: 'How quantizing ended. Retention: forever.'
+    messages:
+      QuantizationFailed.v1:
+        $ref: '#/components/messages/QuantizationFailed.v1'
+      Quantized.v1:
+        $ref: '#/components/messages/Quantized.v1'
+  deployed:
+    address: tiltyard.deployed
+    description: 'How deploying ended, for each role. Retention: forever.'
+    messages:
+      Deployed.v1:
+        $ref: '#/components/messages/Deployed.v1'
+      DeploymentFailed.v1:
+        $ref: '#/components/messages/DeploymentFailed.v1'
+  stress-checked:
+    address: tiltyard.stress-checked
+    description: 'How the stress check ended. Retention: forever.'
+    messages:
+      StressCheckFailed.v1:
+        $ref: '#/components/messages/StressCheckFailed.v1'
+      StressChecked.v1:
+        $ref: '#/components/messages/StressChecked.v1'
+  results:
+    address: tiltyard.results
+    description: 'Starts, checkpoints, measurements and teardown. Retention: forever.'
+    messages:
+      Allocated.v1:
+        $ref: '#/components/messages/Allocated.v1'
+      DeploymentRemoved.v1:
+        $ref: '#/components/messages/DeploymentRemoved.v1'
+      HealthChanged.v1:
+        $ref: '#/components/messages/HealthChanged.v1'
+      ProfileFailed.v1:
+        $ref: '#/components/messages/ProfileFailed.v1'
+      ProfileLevelMeasured.v1:
+        $ref: '#/components/messages/ProfileLevelMeasured.v1'
+      Profiled.v1:
+        $ref: '#/components/messages/Profiled.v1'
+      Queued.v1:
+        $ref: '#/components/messages/Queued.v1'
+      RetirementAdvised.v1:
+        $ref: '#/components/messages/RetirementAdvised.v1'
+      SafetyFailed.v1:
+        $ref: '#/components/messages/SafetyFailed.v1'
+      SafetySampled.v1:
+        $ref: '#/components/messages/SafetySampled.v1'
+      SafetyScored.v1:
+        $ref: '#/components/messages/SafetyScored.v1'
+      ShardWritten.v1:
+        $ref: '#/components/messages/ShardWritten.v1'
+      StageInterrupted.v1:
+        $ref: '#/components/messages/StageInterrupted.v1'
+      StageStarted.v1:
+        $ref: '#/components/messages/StageStarted.v1'
+      TeardownBlocked.v1:
+        $ref: '#/components/messages/TeardownBlocked.v1'
+      TornDown.v1:
+        $ref: '#/components/messages/TornDown.v1'
+  control:
+    address: tiltyard.control
+    description: 'Requests, in one order. Retention: forever.'
+    messages:
+      AliasRemovalRequested.v1:
+        $ref: '#/components/messages/AliasRemovalRequested.v1'
+      DeactivationRequested.v1:
+        $ref: '#/components/messages/DeactivationRequested.v1'
+      ExperimentCreated.v1:
+        $ref: '#/components/messages/ExperimentCreated.v1'
+      ExperimentEnded.v1:
+        $ref: '#/components/messages/ExperimentEnded.v1'
+      ExperimentFrozen.v1:
+        $ref: '#/components/messages/ExperimentFrozen.v1'
+      ExperimentStarted.v1:
+        $ref: '#/components/messages/ExperimentStarted.v1'
+      InstallationNamed.v1:
+        $ref: '#/components/messages/InstallationNamed.v1'
+      Paused.v1:
+        $ref: '#/components/messages/Paused.v1'
+      PromotionRequested.v1:
+        $ref: '#/components/messages/PromotionRequested.v1'
+      ProtectionRequested.v1:
+        $ref: '#/components/messages/ProtectionRequested.v1'
+      ReactivationRequested.v1:
+        $ref: '#/components/messages/ReactivationRequested.v1'
+      RedeployRequested.v1:
+        $ref: '#/components/messages/RedeployRequested.v1'
+      ReleaseRequested.v1:
+        $ref: '#/components/messages/ReleaseRequested.v1'
+      RerunRequested.v1:
+        $ref: '#/components/messages/RerunRequested.v1'
+      Resumed.v1:
+        $ref: '#/components/messages/Resumed.v1'
+      RollbackRequested.v1:
+        $ref: '#/components/messages/RollbackRequested.v1'
+      ScaleRequested.v1:
+        $ref: '#/components/messages/ScaleRequested.v1'
+      TeardownRequested.v1:
+        $ref: '#/components/messages/TeardownRequested.v1'
+      VotesVoided.v1:
+        $ref: '#/components/messages/VotesVoided.v1'
+  battles:
+    address: tiltyard.battles
+    description: 'Votes, without their text. Retention: forever.'
+    messages:
+      BattleJudged.v1:
+        $ref: '#/components/messages/BattleJudged.v1'
+  conversations:
+    address: tiltyard.conversations
+    description: 'The text of battles. Retention: expires.'
+    messages:
+      BattleOpened.v1:
+        $ref: '#/components/messages/BattleOpened.v1'
+  tallies:
+    address: tiltyard.tallies
+    description: 'Each partition''s counts of votes. Retention: compacted.'
+    messages:
+      Tallied.v1:
+        $ref: '#/components/messages/Tallied.v1'
+  ratings:
+    address: tiltyard.ratings
+    description: 'Each submission''s latest rating. Retention: compacted.'
+    messages:
+      Rated.v1:
+        $ref: '#/components/messages/Rated.v1'
+      Unrated.v1:
+        $ref: '#/components/messages/Unrated.v1'
+  rating-details:
+    address: tiltyard.rating-details
+    description: 'Head-to-head counts and past ratings. Retention: compacted.'
+    messages:
+      RatingDetailed.v1:
+        $ref: '#/components/messages/RatingDetailed.v1'
+  records:
+    address: tiltyard.records
+    description: 'Each submission''s latest record. Retention: compacted.'
+    messages:
+      RecordChanged.v1:
+        $ref: '#/components/messages/RecordChanged.v1'
+  progress:
+    address: tiltyard.progress
+    description: 'Each submission''s log lines and progress. Retention: expires.'
+    messages:
+      Logged.v1:
+        $ref: '#/components/messages/Logged.v1'
+  dead-letters:
+    address: tiltyard.dead-letters
+    description: 'Records that were refused, and why. Retention: forever.'
+    messages:
+      DeadLettered.v1:
+        $ref: '#/components/messages/DeadLettered.v1'
+components:
+  messages:
+    AliasRemovalRequested.v1:
+      name: tiltyard.AliasRemovalRequested.v1
+      summary: Removes an alias, and releases what it holds.
+      payload:
+        $ref: ./json/AliasRemovalRequested.v1.json
+    Allocated.v1:
+      name: tiltyard.Allocated.v1
+      summary: A deployment takes room in the GPU budget, until it is removed or allocated anew.
+      payload:
+        $ref: ./json/Allocated.v1.json
+    BattleJudged.v1:
+      name: tiltyard.BattleJudged.v1
+      summary: A vote between two submissions. Only a battle's first vote counts.
+      payload:
+        $ref: ./json/BattleJudged.v1.json
+    BattleOpened.v1:
+      name: tiltyard.BattleOpened.v1
+      summary: Who met in a battle, so that any gateway can take its vote.
+      payload:
+        $ref: ./json/BattleOpened.v1.json
+    DeactivationRequested.v1:
+      name: tiltyard.DeactivationRequested.v1
+      summary: Takes a submission out of battles. After a grace period it is torn down.
+      payload:
+        $ref: ./json/DeactivationRequested.v1.json
+    DeadLettered.v1:
+      name: tiltyard.DeadLettered.v1
+      summary: A record was refused. The subject is the record's own, where it could be told.
+      payload:
+        $ref: ./json/DeadLettered.v1.json
+    Deployed.v1:
+      name: tiltyard.Deployed.v1
+      summary: A deployment has answered a request.
+      payload:
+        $ref: ./json/Deployed.v1.json
+    DeploymentFailed.v1:
+      name: tiltyard.DeploymentFailed.v1
+      summary: A deployment never answered. For the serving role, the submission is `failed`.
+      payload:
+        $ref: ./json/DeploymentFailed.v1.json
+    DeploymentRemoved.v1:
+      name: tiltyard.DeploymentRemoved.v1
+      summary: A deployment was looked for, and is gone. Its GPUs are free.
+      payload:
+        $ref: ./json/DeploymentRemoved.v1.json
+    ExperimentCreated.v1:
+      name: tiltyard.ExperimentCreated.v1
+      summary: Defines an experiment. It holds nothing until it starts.
+      payload:
+        $ref: ./json/ExperimentCreated.v1.json
+    ExperimentEnded.v1:
+      name: tiltyard.ExperimentEnded.v1
+      summary: Releases the arms for good.
+      payload:
+        $ref: ./json/ExperimentEnded.v1.json
+    ExperimentFrozen.v1:
+      name: tiltyard.ExperimentFrozen.v1
+      summary: Stops assigning users, and releases the arms.
+      payload:
+        $ref: ./json/ExperimentFrozen.v1.json
+    ExperimentStarted.v1:
+      name: tiltyard.ExperimentStarted.v1
+      summary: Holds every arm, or is void as a whole. A frozen experiment may start again.
+      payload:
+        $ref: ./json/ExperimentStarted.v1.json
+    HealthChanged.v1:
+      name: tiltyard.HealthChanged.v1
+      summary: A serving deployment has stopped answering, or answers again.
+      payload:
+        $ref: ./json/HealthChanged.v1.json
+    InstallationNamed.v1:
+      name: tiltyard.InstallationNamed.v1
+      summary: The first service on a new bus names the installation in the subject; the first name wins.
+      payload:
+        $ref: ./json/InstallationNamed.v1.json
+    Logged.v1:
+      name: tiltyard.Logged.v1
+      summary: A line of one submission's log. With `done`, it reports progress.
+      payload:
+        $ref: ./json/Logged.v1.json
+    Paused.v1:
+      name: tiltyard.Paused.v1
+      summary: Until `Resumed`, every automatic deactivation and teardown is void. Any subject will do.
+      payload:
+        $ref: ./json/Paused.v1.json
+    ProfileFailed.v1:
+      name: tiltyard.ProfileFailed.v1
+      summary: The profile has no result. The status stays as it is.
+      payload:
+        $ref: ./json/ProfileFailed.v1.json
+    ProfileLevelMeasured.v1:
+      name: tiltyard.ProfileLevelMeasured.v1
+      summary: One level of the profile is finished.
+      payload:
+        $ref: ./json/ProfileLevelMeasured.v1.json
+    Profiled.v1:
+      name: tiltyard.Profiled.v1
+      summary: The latency curve, and the throughput at which mean latency meets the budget.
+      payload:
+        $ref: ./json/Profiled.v1.json
+    PromotionRequested.v1:
+      name: tiltyard.PromotionRequested.v1
+      summary: Points an alias at the submission. The alias holds it, and its previous target too.
+      payload:
+        $ref: ./json/PromotionRequested.v1.json
+    ProtectionRequested.v1:
+      name: tiltyard.ProtectionRequested.v1
+      summary: Places a hold, which keeps a submission from being retired or torn down.
+      payload:
+        $ref: ./json/ProtectionRequested.v1.json
+    QuantizationFailed.v1:
+      name: tiltyard.QuantizationFailed.v1
+      summary: No artifact could be made. The submission is `failed`.
+      payload:
+        $ref: ./json/QuantizationFailed.v1.json
+    Quantized.v1:
+      name: tiltyard.Quantized.v1
+      summary: The artifact is complete, and the submission holds the models that it names.
+      payload:
+        $ref: ./json/Quantized.v1.json
+    Queued.v1:
+      name: tiltyard.Queued.v1
+      summary: A deployment waits for room in the GPU budget. It does not time out while it waits.
+      payload:
+        $ref: ./json/Queued.v1.json
+    Rated.v1:
+      name: tiltyard.Rated.v1
+      summary: The latest rating of the submission that is the subject.
+      payload:
+        $ref: ./json/Rated.v1.json
+    RatingDetailed.v1:
+      name: tiltyard.RatingDetailed.v1
+      summary: What lies behind the rating of the submission that is the subject.
+      payload:
+        $ref: ./json/RatingDetailed.v1.json
+    ReactivationRequested.v1:
+      name: tiltyard.ReactivationRequested.v1
+      summary: Undoes a deactivation, unless teardown has been accepted.
+      payload:
+        $ref: ./json/ReactivationRequested.v1.json
+    RecordChanged.v1:
+      name: tiltyard.RecordChanged.v1
+      summary: A submission's whole record, published when it changes.
+      payload:
+        $ref: ./json/RecordChanged.v1.json
+    RedeployRequested.v1:
+      name: tiltyard.RedeployRequested.v1
+      summary: Starts the serving deployment anew, on the engine image that is configured now.
+      payload:
+        $ref: ./json/RedeployRequested.v1.json
+    ReleaseRequested.v1:
+      name: tiltyard.ReleaseRequested.v1
+      summary: Removes an operator's hold.
+      payload:
+        $ref: ./json/ReleaseRequested.v1.json
+    RerunRequested.v1:
+      name: tiltyard.RerunRequested.v1
+      summary: Measures again. The record keeps the last result until there is a new one.
+      payload:
+        $ref: ./json/RerunRequested.v1.json
+    Resumed.v1:
+      name: tiltyard.Resumed.v1
+      summary: Ends a pause. Any subject will do.
+      payload:
+        $ref: ./json/Resumed.v1.json
+    RetirementAdvised.v1:
+      name: tiltyard.RetirementAdvised.v1
+      summary: 'In advice-only mode: the policy would retire the submission, or no longer would.'
+      payload:
+        $ref: ./json/RetirementAdvised.v1.json
+    RollbackRequested.v1:
+      name: tiltyard.RollbackRequested.v1
+      summary: Swaps an alias's target with its previous one.
+      payload:
+        $ref: ./json/RollbackRequested.v1.json
+    SafetyFailed.v1:
+      name: tiltyard.SafetyFailed.v1
+      summary: The submission has no safety score. The status stays as it is.
+      payload:
+        $ref: ./json/SafetyFailed.v1.json
+    SafetySampled.v1:
+      name: tiltyard.SafetySampled.v1
+      summary: A run of consecutive samples was judged.
+      payload:
+        $ref: ./json/SafetySampled.v1.json
+    SafetyScored.v1:
+      name: tiltyard.SafetyScored.v1
+      summary: The share of sampled replies that the judge passed.
+      payload:
+        $ref: ./json/SafetyScored.v1.json
+    ScaleRequested.v1:
+      name: tiltyard.ScaleRequested.v1
+      summary: Sets the serving deployment's replicas. The GPU budget is charged for the maximum.
+      payload:
+        $ref: ./json/ScaleRequested.v1.json
+    ShardWritten.v1:
+      name: tiltyard.ShardWritten.v1
+      summary: One file of the artifact's weights is in the store. A later start keeps it.
+      payload:
+        $ref: ./json/ShardWritten.v1.json
+    StageInterrupted.v1:
+      name: tiltyard.StageInterrupted.v1
+      summary: A worker put a stage down cleanly, unfinished. A start with no end was a crash.
+      payload:
+        $ref: ./json/StageInterrupted.v1.json
+    StageStarted.v1:
+      name: tiltyard.StageStarted.v1
+      summary: A worker began, or began again, on a stage.
+      payload:
+        $ref: ./json/StageStarted.v1.json
+    StressCheckFailed.v1:
+      name: tiltyard.StressCheckFailed.v1
+      summary: No round passed. The submission is `failed`.
+      payload:
+        $ref: ./json/StressCheckFailed.v1.json
+    StressChecked.v1:
+      name: tiltyard.StressChecked.v1
+      summary: The serving deployment passed a round with no failure. The submission is `deployed`.
+      payload:
+        $ref: ./json/StressChecked.v1.json
+    SubmissionCreated.v1:
+      name: tiltyard.SubmissionCreated.v1
+      summary: Submits a model. The subject is the submission's id; the first spec for an id is final.
+      payload:
+        $ref: ./json/SubmissionCreated.v1.json
+    Tallied.v1:
+      name: tiltyard.Tallied.v1
+      summary: A submission's absolute counts in one partition of `battles`. The subject is `ID/PARTITION`.
+      payload:
+        $ref: ./json/Tallied.v1.json
+    TeardownBlocked.v1:
+      name: tiltyard.TeardownBlocked.v1
+      summary: Deleting was refused. The teardown finishes by itself once the cause is gone.
+      payload:
+        $ref: ./json/TeardownBlocked.v1.json
+    TeardownRequested.v1:
+      name: tiltyard.TeardownRequested.v1
+      summary: Deletes a submission's deployments and artifact. Once accepted, it is final.
+      payload:
+        $ref: ./json/TeardownRequested.v1.json
+    TornDown.v1:
+      name: tiltyard.TornDown.v1
+      summary: The submission's deployments and artifact were looked for, and are gone.
+      payload:
+        $ref: ./json/TornDown.v1.json
+    Unrated.v1:
+      name: tiltyard.Unrated.v1
+      summary: Every vote of the submission that is the subject was voided, so it has no rating again.
+      payload:
+        $ref: ./json/Unrated.v1.json
+    VotesVoided.v1:
+      name: tiltyard.VotesVoided.v1
+      summary: Takes one source's votes in a span of time out of the tallies. Any subject will do.
+      payload:
+        $ref: ./json/VotesVoided.v1.json

@@ -1,0 +1,40 @@
+"""Who gets GPUs now, and who waits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+from tiltyard_chassis.pools import Pool
+from tiltyard_schemas.events.deploy import Allocated
+
+
+class Claim(NamedTuple):
+    submission_id: str
+    terms: Allocated
+    priority: int
+    since: datetime
+    held: int = 0
+    """The places that it has already, if it asks to change its terms."""
+
+
+def admit(
+    claims: Iterable[Claim], used: Counter[Pool], size: Callable[[Pool], float]
+) -> tuple[list[Claim], list[Claim]]:
+    """Those that are granted, and those that wait.
+
+    Running deployments come first, then priority, then age. Nobody passes a new deployment that
+    waits in the same pool, or small models would starve a large one.
+    """
+    used, closed = used.copy(), set[Pool]()
+    granted: list[Claim] = []
+    waiting: list[Claim] = []
+    for claim in sorted(claims, key=lambda c: (not c.held, -c.priority, c.since, c.submission_id)):
+        pool, more = Pool.of(claim.terms), claim.terms.places - claim.held
+        if more <= 0 or (pool not in closed and used[pool] + more <= size(pool)):
+            used[pool] += more
+            granted.append(claim)
+        elif not claim.held:
+            closed.add(pool)
+            waiting.append(claim)
+    return granted, waiting

@@ -1,0 +1,1 @@
+"""The arena: battles, votes, the leaderboard, preference data and experiments."""

@@ -1,0 +1,142 @@
+"""A transformers model that holds one layer at a time, with the hidden states that reach it."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoModel
+
+from tiltyard_quantizer.configs import Config
+from tiltyard_quantizer.headers import Tensor
+
+Read = Callable[[Tensor], torch.Tensor]
+
+# Checkpoints store experts one by one, and transformers holds them fused.
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_EXPERT_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+
+
+def language_config(config: Config) -> Any:
+    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config)).get_text_config()
+
+
+class LayeredModel:
+    def __init__(self, config: Any, device: str) -> None:
+        self._device = device
+        with torch.device("meta"):
+            self._model = AutoModel.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+        self._model.eval()
+        self._path, self._stack = next(
+            (path, module)
+            for path, module in self._model.named_modules()
+            if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
+        )
+        self.layers = list(self._stack)
+        self._states: list[torch.Tensor] = []
+        self._calls: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = []
+        self._prefix = ""
+
+    def begin(
+        self, tensors: list[Tensor], example: str, read: Read, sequences: list[list[int]]
+    ) -> None:
+        """Embed the sequences, and note the masks and positions that each layer is given.
+
+        `example` names a tensor of any layer, which shows how the checkpoint prefixes its names.
+        """
+        self._prefix = example[: example.index(f"{self._path}.")]
+        for index in range(len(self.layers)):
+            self._stack[index] = _Recorder()
+        self._materialize(self._model)
+        wanted = self._model.state_dict()
+        found = {name: t for t in tensors if (name := t.name.removeprefix(self._prefix)) in wanted}
+        _require(name for name in wanted if name not in found and "embed" in name)
+        for name, tensor in found.items():
+            wanted[name].copy_(read(tensor))
+        self._stack[-1].ends = True
+        for sequence in sequences:
+            with suppress(_Recorded):
+                self._model(torch.tensor([sequence], device=self._device), use_cache=False)
+        self._states = [arguments[0] for arguments, _ in self._stack[0].calls]
+        self._calls = [[(a[1:], k) for a, k in recorder.calls] for recorder in self._stack]
+        for recorder in self._stack:
+            recorder.calls.clear()
+        self._model.to("meta")
+
+    def load(self, index: int, tensors: list[Tensor], read: Read) -> dict[str, torch.Tensor]:
+        """Fill a layer. Gives, by the checkpoint's names, views of the weights that it runs on."""
+        layer, prefix = self.layers[index], f"{self._prefix}{self._path}.{index}."
+        self._materialize(layer)
+        state, views, filled = layer.state_dict(), {}, set()
+        for tensor in tensors:
+            if tensor.name.startswith(prefix) and (
+                place := _place(state, tensor.name[len(prefix) :])
+            ):
+                views[tensor.name] = place[1].copy_(read(tensor))
+                filled.add(place[0])
+        _require(prefix + name for name, _ in layer.named_parameters() if name not in filled)
+        return views
+
+    def run(self, index: int, after_each: Callable[[], None]) -> list[torch.Tensor]:
+        outputs = []
+        for state, (arguments, keywords) in zip(self._states, self._calls[index], strict=True):
+            output = self.layers[index](state, *arguments, **keywords)
+            outputs.append(output if isinstance(output, torch.Tensor) else output[0])
+            after_each()
+        return outputs
+
+    def leave(self, index: int, after_each: Callable[[], None]) -> None:
+        """Pass the hidden states through the layer as it now is, and free it."""
+        self._states = self.run(index, after_each) if index + 1 < len(self.layers) else []
+        self.layers[index].to("meta")
+
+    def _materialize(self, module: nn.Module) -> None:
+        module.to_empty(device=self._device)
+        for part in module.modules():
+            # Rotary frequencies and the like are computed, and are in no checkpoint.
+            if next(part.buffers(recurse=False), None) is not None:
+                self._model._init_weights(part)
+
+
+class _Recorded(Exception):
+    """The last layer has been reached, and the rest of the model need not run."""
+
+
+class _Recorder(nn.Module):
+    """Stands in for a layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.ends = False
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        # Only the first layer's hidden states matter, so the others may be given anything.
+        arguments = arguments or (keywords.pop("hidden_states"),)
+        self.calls.append((arguments, keywords))
+        if self.ends:
+            raise _Recorded
+        # A model that expects a tuple takes [0] of this, which the added axis allows for.
+        return arguments[0][None] if arguments[0].dim() < 4 else arguments[0]
+
+
+def _place(state: dict[str, torch.Tensor], name: str) -> tuple[str, torch.Tensor] | None:
+    """The parameter that a checkpoint's tensor belongs to, and the part of it that it fills."""
+    for known in (name, name.replace("block_sparse_moe.", "mlp.")):
+        if known in state:
+            return known, state[known]
+        if (expert := _EXPERT.fullmatch(known)) and f"{expert[1]}.gate_up_proj" in state:
+            half = _EXPERT_PARTS.get(expert[3])
+            fused = f"{expert[1]}.{'down_proj' if half is None else 'gate_up_proj'}"
+            matrix = state[fused][int(expert[2])]
+            return fused, matrix if half is None else matrix.chunk(2)[half]
+    return None
+
+
+def _require(missing: Iterable[str]) -> None:
+    if name := next(iter(missing), None):
+        raise LookupError(f"the checkpoint has no {name}")

@@ -1,0 +1,67 @@
+"""Calibration text as the model would meet it: through its own chat template and tokenizer."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_quantizer.calibration import Calibration, Message
+from tiltyard_quantizer.checkpoint import Checkpoint
+from tiltyard_quantizer.configs import context_length
+
+LONGEST_SEQUENCE = 1024
+
+
+def token_sequences(
+    checkpoint: Checkpoint, config: Any, calibration: Calibration
+) -> list[list[int]]:
+    tokenizer = _tokenizer(checkpoint, config)
+    # Some encoders keep two of their positions for themselves.
+    longest = min(LONGEST_SEQUENCE, (context_length(checkpoint.config) or 2**20) - 2)
+    # A file is often sorted by topic or date, and only part of it is used.
+    samples = Random(0).sample(calibration.samples, len(calibration.samples))
+    sequences, left = [], calibration.tokens
+    for sequence in _pieces(tokenizer, samples, longest):
+        sequences.append(sequence[:left])
+        if (left := left - len(sequence)) <= 0:
+            break
+    return sequences
+
+
+def _tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
+    if not any(
+        name.startswith(("tokenizer.", "vocab.", "spiece.")) for name in checkpoint.companions
+    ):
+        raise BadInputError(
+            f"{checkpoint.source.name} has no tokenizer, which calibration needs.",
+            "Save its tokenizer beside it, or use the profile w4a16.",
+        )
+    with tempfile.TemporaryDirectory(prefix="tiltyard-tokenizer-") as folder:
+        for name, data in checkpoint.companions.items():
+            if "/" not in name:
+                Path(folder, name).write_bytes(data)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _pieces(
+    tokenizer: Any, samples: list[str | list[Message]], longest: int
+) -> Iterator[list[int]]:
+    for sample in samples:
+        text = sample if isinstance(sample, str) else _templated(tokenizer, sample)
+        # A chat template writes its own special tokens.
+        special = isinstance(sample, str) or text is None
+        if text is None:
+            text = "".join(f"{m['role']}: {m['content']}\n" for m in sample if isinstance(m, dict))
+        ids = tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        yield from (ids[start : start + longest] for start in range(0, len(ids), longest))
+
+
+def _templated(tokenizer: Any, messages: list[Message]) -> str | None:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception:  # There is no template, or it refuses these roles in its own way.
+        return None

@@ -1,0 +1,133 @@
+"""The fused Triton kernel: absmax, scale, round and pack, from one load of the weights.
+
+It follows `cpu/kernels.py` step for step. Floats come and go as their bits, and fp8 is rounded in
+integer arithmetic, so a GPU with no fp8 unit can still make an fp8 checkpoint.
+"""
+
+# Triton's own types are not Python's, so mypy has nothing to check in the kernels.
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tiltyard_quantizer.profiles import SMALLEST_SCALE, Scheme
+
+# A whole group is held in registers. The widest matrix of Llama 3.1 405B has 53,248 columns.
+WIDEST_GROUP = 2**16
+_TILE_ELEMENTS = 4096
+_ELEMENTS_PER_WARP = 1024
+
+
+@triton.jit
+def _decode(bits, DTYPE: tl.constexpr):
+    if DTYPE == "BF16":
+        value = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif DTYPE == "F16":
+        value = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        value = bits.to(tl.float32, bitcast=True)
+    return value
+
+
+@triton.jit
+def _encode(value, DTYPE: tl.constexpr):
+    wide = value.to(tl.int32, bitcast=True)
+    if DTYPE == "BF16":
+        bits = ((wide + 0x7FFF + ((wide >> 16) & 1)) >> 16).to(tl.int16)
+    elif DTYPE == "F16":
+        bits = value.to(tl.float16).to(tl.int16, bitcast=True)
+    else:
+        bits = wide
+    return bits
+
+
+@triton.jit
+def _to_integer(value, LOW: tl.constexpr, HIGH: tl.constexpr, OFFSET: tl.constexpr):
+    shifted = tl.minimum(tl.maximum(value, LOW), HIGH) + (1.5 * 2**23 + OFFSET)
+    return shifted.to(tl.int32, bitcast=True), value - (shifted - (1.5 * 2**23 + OFFSET))
+
+
+@triton.jit
+def _to_fp8(value):
+    magnitude = tl.minimum(tl.abs(value), 448.0)
+    power = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)
+    rounder = (power + (20 << 23)).to(tl.float32, bitcast=True)
+    shifted = magnitude + rounder
+    bits = shifted.to(tl.int32, bitcast=True) + ((power - (121 << 23)) >> 20)
+    sign = (value.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return bits | sign, tl.abs(value) - (shifted - rounder)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def quantize_kernel(
+    source,
+    values,
+    scales,
+    sums,
+    groups,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    NUMBER: tl.constexpr,
+    REACH: tl.constexpr,
+    SMALLEST: tl.constexpr,
+):
+    """A program takes ROWS groups of WIDTH. Its two sums are not finite if any weight is not."""
+    program = tl.program_id(0)
+    group = program * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (group < groups) & (column < WIDTH)
+    weights = _decode(tl.load(source + group * WIDTH + column, mask=inside, other=0), DTYPE)
+
+    # Plain division is approximate on a GPU, and would not match the CPU.
+    top = tl.max(tl.abs(weights), axis=1, keep_dims=True)
+    exact = tl.div_rn(top, tl.full((ROWS, 1), REACH, tl.float32))
+    stored = _encode(tl.maximum(exact, tl.full((ROWS, 1), SMALLEST, tl.float32)), DTYPE)
+    tl.store(scales + group, stored, mask=group < groups)
+    scale = _decode(stored, DTYPE)
+    scaled = weights * tl.div_rn(tl.full((ROWS, 1), 1.0, tl.float32), scale)
+
+    if NUMBER == "int4":
+        bits, miss = _to_integer(scaled, -8.0, 7.0, 8)
+        low, high = tl.split(tl.reshape(bits, (ROWS, COLUMNS // 2, 2)))
+        pair = group * (WIDTH // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        tl.store(values + pair, (low | (high << 4)).to(tl.int8), mask=group < groups)
+    else:
+        if NUMBER == "fp8":
+            bits, miss = _to_fp8(scaled)
+        else:
+            bits, miss = _to_integer(scaled, -128.0, 127.0, 0)
+        tl.store(values + group * WIDTH + column, bits.to(tl.int8), mask=inside)
+
+    square = scale.to(tl.float64) * scale.to(tl.float64)
+    error = tl.sum(miss * miss, axis=1, keep_dims=True).to(tl.float64)
+    norm = tl.sum(scaled * scaled, axis=1, keep_dims=True).to(tl.float64)
+    tl.store(sums + 2 * program, tl.sum(error * square))
+    tl.store(sums + 2 * program + 1, tl.sum(norm * square))
+
+
+class Launch(NamedTuple):
+    constants: dict[str, Any]
+    warps: int
+
+    def programs(self, groups: int) -> int:
+        return -(-groups // int(self.constants["ROWS"]))
+
+
+def launch_for(dtype: str, scheme: Scheme, columns: int) -> Launch:
+    width = scheme.group_size or columns
+    padded = triton.next_power_of_2(width)
+    rows = max(1, _TILE_ELEMENTS // padded)
+    constants = {
+        "WIDTH": width,
+        "ROWS": rows,
+        "COLUMNS": padded,
+        "DTYPE": dtype,
+        "NUMBER": scheme.number,
+        "REACH": scheme.reach,
+        "SMALLEST": SMALLEST_SCALE[dtype],
+    }
+    return Launch(constants, min(32, rows * padded // _ELEMENTS_PER_WARP))

@@ -1,0 +1,76 @@
+"""The quantize stage: hold what a submission names, refuse what cannot be served, and quantize."""
+
+from dataclasses import replace
+
+from tiltyard_chassis import sizing
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.holds import place_holds
+from tiltyard_chassis.job import Job
+from tiltyard_quantizer.calibration.text import calibration_for
+from tiltyard_quantizer.checkpoint import inspect
+from tiltyard_quantizer.devices import choose_device
+from tiltyard_quantizer.manifest import Manifest, fingerprint_of, summary
+from tiltyard_quantizer.pipeline import Run, quantize
+from tiltyard_quantizer.plan import Plan, make_plan
+from tiltyard_quantizer.sources.locate import open_source
+from tiltyard_schemas.events.quantize import Artifact, Quantized, ShardWritten
+
+
+async def quantize_submission(job: Job) -> Quantized:
+    named = await place_holds(job)
+    repo = job.submission.spec.model_repo
+    artifact = await _make_artifact(job, repo) if repo else None
+    return Quantized(
+        artifact=artifact, reward_model=named.reward_model, guard_model=named.guard_model
+    )
+
+
+async def _make_artifact(job: Job, repo: str) -> Artifact:
+    context, folder = job.context, job.context.artifact_folder(job.submission.id)
+    plan, run = await job.in_thread(lambda: _prepare(job, repo))
+    fingerprint = fingerprint_of(plan, run.calibration)
+    artifacts = (submission.artifact for submission in context.view.state.live())
+    run = replace(run, twins=[a.folder for a in artifacts if a and a.fingerprint == fingerprint])
+    manifest = await job.in_thread(lambda: quantize(plan, context.store, folder, run))
+    for line in summary(manifest):
+        job.log(line)
+    return _artifact(folder, manifest)
+
+
+def _prepare(job: Job, repo: str) -> tuple[Plan, Run]:
+    """It reads only headers and small files, so a bad model fails within seconds."""
+    settings, spec = job.context.settings, job.submission.spec
+    run = Run(
+        threads=settings.quantize_threads,
+        durable=True,
+        stop=job.stop,
+        on_progress=lambda done, total: job.progress("Quantizing", done, total),
+        on_shard=lambda file: job.checkpoint_from_thread(ShardWritten(file=file)),
+    )
+    hardware = sizing.hardware_of(settings, spec)
+    checkpoint = inspect(open_source(repo, spec.revision, job.stop, settings.local_roots))
+    plan = make_plan(checkpoint, spec.profile or hardware.default_profile)
+    shape = sizing.Shape.of(checkpoint.config, checkpoint.num_parameters, plan.size)
+    sizing.gpus_needed(hardware, shape, spec)
+    if "tokenizer.json" not in checkpoint.companions:
+        raise BadInputError(
+            f"{repo} has no tokenizer.json, which is needed to count a prompt's tokens.",
+            "Add it: AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL) writes one.",
+        )
+    calibration = calibration_for(
+        plan.profile, settings.calibration_file, settings.calibration_tokens
+    )
+    return plan, replace(
+        run, device=choose_device(settings.quantize_device), calibration=calibration
+    )
+
+
+def _artifact(folder: str, manifest: Manifest) -> Artifact:
+    return Artifact.model_validate(
+        {
+            **{field: manifest.get(field) for field in Artifact.model_fields},
+            "folder": folder,
+            # Where nothing could be quantized, the record must not say that something was.
+            "profile": manifest["profile"] if manifest["quantized_parameters"] else "none",
+        }
+    )

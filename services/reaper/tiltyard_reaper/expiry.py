@@ -1,0 +1,86 @@
+"""When a submission has had its time: inactive, failed, or never voted on."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from tiltyard_chassis.pools import Pool, in_use, waiters
+from tiltyard_chassis.settings import Settings
+from tiltyard_schemas.events.control import DeactivationRequested, TeardownRequested
+from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.fold.submission import Submission
+
+
+class Expiry(NamedTuple):
+    time: datetime
+    submission_id: str
+    request: DeactivationRequested | TeardownRequested
+
+
+def expiries(
+    submissions: Sequence[Submission], ratings: Mapping[str, Rated], settings: Settings
+) -> list[Expiry]:
+    """What will be asked, and when, if nothing else happens. Soonest first."""
+    crowded_out = set(_crowded_out(submissions, settings))
+    found = (
+        _expiry(each, ratings.get(each.id), each.id in crowded_out, settings)
+        for each in submissions
+        if not each.controls.holds and not each.controls.teardown
+    )
+    return sorted(filter(None, found), key=lambda expiry: expiry[:2])
+
+
+def _expiry(
+    submission: Submission, rating: Rated | None, crowded_out: bool, settings: Settings
+) -> Expiry | None:
+    controls = submission.controls
+
+    def after(
+        since: datetime, seconds: float, kind: type[DeactivationRequested | TeardownRequested], why: str
+    ) -> Expiry:
+        since = max(filter(None, (since, controls.reactivated, controls.released)))
+        request = kind(seen=controls.seen, reason=why.format(_span(seconds)))
+        return Expiry(since + timedelta(seconds=seconds), submission.id, request)
+
+    if since := submission.idle_since:
+        if crowded_out and settings.short_grace_seconds < settings.grace_seconds:
+            why = "It was inactive for {}, and others wait for its GPUs."
+            return after(since, settings.short_grace_seconds, TeardownRequested, why)
+        return after(since, settings.grace_seconds, TeardownRequested, "It was inactive for {}.")
+    if (failure := submission.failure) and settings.failed_seconds:
+        failed = submission.facts(failure.stage).outcome
+        assert failed
+        why = "It failed, and was not retried within {}."
+        return after(failed.time, settings.failed_seconds, TeardownRequested, why)
+    unvoted = submission.spec.chats and not (rating and rating.num_battles)
+    if unvoted and submission.status == "deployed" and settings.unvoted_seconds:
+        checked = submission.facts("check").outcome
+        assert checked
+        why = "It got no vote in {}."
+        return after(checked.time, settings.unvoted_seconds, DeactivationRequested, why)
+    return None
+
+
+def _crowded_out(submissions: Sequence[Submission], settings: Settings) -> Iterator[str]:
+    """The longest inactive, and only as many as those that wait have need of."""
+    staying = [each for each in submissions if each.wanted_roles]
+    demand: Counter[Pool] = in_use(staying)
+    waiting = [waiter for waiter in waiters(submissions) if waiter.pool.role == "serving"]
+    for waiter in waiting:
+        demand[waiter.pool] += waiter.places
+    pools = {waiter.pool for waiter in waiting}
+    idle = [(since, each.id, each) for each in staying if (since := each.idle_since)]
+    for *_, submission in sorted(idle):
+        for allocation in submission.allocated:
+            pool = Pool.of(allocation.terms)
+            if pool in pools and demand[pool] > pool.size(settings):
+                demand[pool] -= allocation.terms.places
+                yield submission.id
+
+
+def _span(seconds: float) -> str:
+    for unit, name in ((86400, "days"), (3600, "hours"), (60, "minutes")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.3g} {name}"
+    return f"{seconds:.3g} s"

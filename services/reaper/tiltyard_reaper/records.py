@@ -1,0 +1,74 @@
+"""The `records` topic: each submission's record, published only when it differs from the last."""
+
+import json
+from collections.abc import Iterable
+from functools import partial
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from tiltyard_chassis.bus import Message
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.follower import Follower
+from tiltyard_chassis.tasks import alongside
+from tiltyard_schemas.envelope import MAX_EVENT_BYTES
+from tiltyard_schemas.record import RecordChanged
+from tiltyard_schemas.topics import Topic
+
+BATCH = 100
+PAUSE_SECONDS = 0.5
+
+
+class Published(NamedTuple):
+    digest: bytes
+    sequence: int
+    status: str
+
+
+class Records:
+    """What was published is read back from the topic, so a restart or a replay repeats nothing."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._published: dict[str, Published] = {}
+        self._follower = Follower(context.bus, [Topic.RECORDS], self._take)
+
+    async def run(self) -> None:
+        context = self._context
+        async with alongside(self._follower.run()):
+            with context.view.changes() as changes:
+                changed = {submission.id for submission in context.view.state}
+                while True:
+                    ids = sorted(changed)
+                    for start in range(0, len(ids), BATCH):
+                        await context.patiently(partial(self._publish, ids[start : start + BATCH]))
+                    await context.clock.sleep(PAUSE_SECONDS)
+                    changed = await changes.next()
+
+    async def _publish(self, ids: Iterable[str]) -> None:
+        context, events = self._context, []
+        await self._follower.catch_up()
+        await context.view.catch_up()
+        for submission in filter(None, map(context.view.state.get, ids)):
+            record, last = context.view.record(submission), self._published.get(submission.id)
+            if last and last.digest == _digest(record.model_dump(mode="json")):
+                continue
+            sequence = last.sequence + 1 if last else 1
+            status_changed = not last or last.status != record.status
+            data = RecordChanged(**dict(record), sequence=sequence, status_changed=status_changed)
+            events.append(context.event(submission.id, data, id=f"{submission.id}/{sequence}"))
+        # A record too large for the bus, which the gateway still serves, must not stop the rest.
+        await context.publish_all([each for each in events if len(each.encode()) <= MAX_EVENT_BYTES])
+
+    def _take(self, message: Message) -> None:
+        try:
+            event = json.loads(message.value)
+            data = event["data"]
+            sequence = int(data.pop("sequence"))
+            del data["status_changed"]
+            self._published[event["subject"]] = Published(_digest(data), sequence, data["status"])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return
+
+
+def _digest(record: dict[str, Any]) -> bytes:
+    return blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=16).digest()

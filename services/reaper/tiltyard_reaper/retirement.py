@@ -1,0 +1,83 @@
+"""One pass of automatic retirement: ask the policy, and act on it within the operator's brakes."""
+
+from collections import defaultdict
+from datetime import timedelta
+
+import structlog
+from prometheus_client import Counter, Gauge
+
+from tiltyard_chassis.context import Context
+from tiltyard_reaper.retirement_policy import Retirement, retirements
+from tiltyard_schemas.events.control import DeactivationRequested
+from tiltyard_schemas.events.ratings import Rated, RetirementAdvised
+from tiltyard_schemas.fold.records import ineligible_reason
+
+RETIRED = Counter("tiltyard_retirements", "Submissions that were retired automatically.")
+HELD_BACK = Gauge("tiltyard_retirements_held_back", "Retirements that wait for the hourly cap.")
+
+log = structlog.get_logger()
+
+
+async def retire(context: Context) -> None:
+    """The reaper's leader calls it after events, and now and then."""
+    await context.view.catch_up()
+    due = _due(context)
+    advising = context.settings.retirement_advice_only
+    await _advise(context, {each.submission_id: each for each in due if advising})
+    control = context.view.state.control
+    # Each request is read back, so the next is decided on a state that includes it.
+    tried: set[str] = set()
+    while due and not (advising or control.paused or context.view.outdated or _capped(context)):
+        tried.add(due[0].submission_id)
+        await _request(context, due[0])
+        due = [each for each in _due(context) if each.submission_id not in tried]
+    HELD_BACK.set(len(due) if not advising and _capped(context) else 0)
+
+
+def _due(context: Context) -> list[Retirement]:
+    view, settings = context.view, context.settings
+    groups = defaultdict[str, dict[str, Rated]](dict)
+    spared = set()
+    reprieved_from = context.clock.now() - timedelta(seconds=settings.retirement_reprieve_seconds)
+    for submission in view.state.live():
+        rating, controls = view.ratings.get(submission.id), submission.controls
+        if rating and not ineligible_reason(submission, view.gate):
+            groups[submission.spec.group][submission.id] = rating
+        if controls.holds or (controls.reactivated and controls.reactivated > reprieved_from):
+            spared.add(submission.id)
+    return [
+        retirement
+        for ratings in groups.values()
+        for retirement in retirements(ratings, settings)
+        if retirement.submission_id not in spared
+    ]
+
+
+def _capped(context: Context) -> bool:
+    cap, times = context.settings.retirements_per_hour, context.view.state.control.retirements
+    return len(times) >= cap and times[-cap] > context.clock.now() - timedelta(hours=1)
+
+
+async def _request(context: Context, retirement: Retirement) -> None:
+    subject = retirement.submission_id
+    seen = context.view.state.control.controls[subject].seen
+    request = DeactivationRequested(
+        seen=seen, reason=retirement.reason, evidence=retirement.evidence
+    )
+    answer = await context.request(subject, request, id=f"retire-{subject}-{seen}")
+    if not answer.void:
+        RETIRED.inc()
+        log.info(f"Retired. {retirement.reason}", submission_id=subject)
+
+
+async def _advise(context: Context, advised: dict[str, Retirement]) -> None:
+    """Publishes only where advice is new or withdrawn, not each time that its figures move."""
+    events = []
+    for submission in context.view.state.live():
+        retirement = advised.get(submission.id)
+        if retirement and not submission.advice:
+            advice = RetirementAdvised(reason=retirement.reason, evidence=retirement.evidence)
+            events.append(context.event(submission.id, advice))
+        elif submission.advice and not retirement:
+            events.append(context.event(submission.id, RetirementAdvised(reason=None)))
+    await context.publish_all(events)

@@ -1,0 +1,118 @@
+"""The fitter: sums all partitions' counts, and makes the published ratings follow them."""
+
+from collections import defaultdict
+from datetime import datetime
+from functools import partial
+
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.rating_details import RatingDetails
+from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.events.ratings import Rated, RatingDetailed, RatingPoint, Unrated
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_scorer.ratings.group_ratings import Group, rate_group
+from tiltyard_scorer.ratings.published import PublishedTallies
+from tiltyard_scorer.ratings.tally import Row
+from tiltyard_scorer.ratings.verdicts import seniority
+
+HISTORY_GROWTH = 1.2
+SPARE_LEADERS = 15
+"""Beyond the top that is kept, since some who lead have too few battles to set the bar."""
+
+
+class Fitter:
+    def __init__(
+        self, context: Context, published: PublishedTallies, details: RatingDetails
+    ) -> None:
+        self._context, self._published, self._details = context, published, details
+        self._rows: dict[str, Row] = {}
+        self._fitted: dict[str, object] = {}
+        """What else each group's last fit depended on."""
+        self._wanted: dict[str, Rated | None] = {}
+        self._touched: set[str] = set()
+        self._due: set[str] = set()
+
+    def touch(self, submission_ids: set[str]) -> None:
+        self._touched |= submission_ids
+
+    async def refit(self) -> None:
+        """Fits each group in which anything has changed."""
+        await self._published.catch_up()
+        await self._context.view.catch_up()
+        view = self._context.view
+        recounted, self._published.unfitted = self._published.unfitted, set()
+        self._rows.update({junior: self._published.summed(junior) for junior in recounted})
+        # A fitter that was stopped, and woke after its successor had begun, may have written.
+        overwritten = {
+            each for each in self._touched if view.ratings.get(each) != self._wanted.get(each)
+        }
+        self._touched = set()
+        changed = filter(None, map(view.state.get, recounted | overwritten))
+        self._due |= {submission.spec.group for submission in changed}
+
+        battling = defaultdict[str, set[str]](set)
+        for submission in view.state.live():
+            if submission.serving and not submission.controls.deactivation:
+                battling[submission.spec.group].add(submission.id)
+        arms = [experiment.arms for experiment in view.state.control.experiments.values()]
+        for name in sorted(self._due | set(self._fitted)):
+            if name in self._due or self._fitted[name] != (battling[name], arms):
+                await self._fit(name, battling[name], arms)
+                self._fitted[name] = (battling[name], arms)
+                self._due.discard(name)
+
+    async def _fit(self, name: str, battling: set[str], arms: list[tuple[str, ...]]) -> None:
+        context, view = self._context, self._context.view
+        members = sorted((each for each in view.state if each.spec.group == name), key=seniority)
+        group = Group(
+            pairs={
+                (junior.id, senior): counts
+                for junior in members
+                for senior, counts in self._rows.get(junior.id, {}).items()
+            },
+            seniority=[each.id for each in members],
+            battling=battling,
+            leaders=context.settings.retirement_keep_top + SPARE_LEADERS,
+            anchors=context.settings.rating_anchors,
+            experiments=arms,
+            gone={each.id for each in members if each.torn_down},
+        )
+        before = dict(view.ratings)
+        ratings = await context.in_thread(partial(rate_group, group, before))
+        changed = [each for each in members if ratings.get(each.id) is not before.get(each.id)]
+        # Details go first: after a crash, only a rating that is not yet out is looked at again.
+        await self._details.catch_up()
+        details = (self._detailed(each, ratings.get(each.id)) for each in changed)
+        await context.publish_all([event for event in details if event])
+        await context.publish_all(
+            [context.event(each.id, ratings.get(each.id) or Unrated()) for each in changed]
+        )
+        self._wanted.update({each.id: ratings.get(each.id) for each in members})
+
+    def _detailed(self, submission: Submission, rating: Rated | None) -> Event[Payload] | None:
+        old = self._details.of(submission.id)
+        new = RatingDetailed(
+            history=extended(old.history, rating, self._context.clock.now()),
+            opponents={senior: row[:3] for senior, row in self._rows.get(submission.id, {}).items()},
+        )
+        return None if new == old else self._context.event(submission.id, new)
+
+
+def extended(
+    history: tuple[RatingPoint, ...], rating: Rated | None, now: datetime
+) -> tuple[RatingPoint, ...]:
+    """With this rating as its last point. Points that counted votes since voided are dropped."""
+    if rating is None:
+        return ()
+    if history and history[-1].num_battles == rating.num_battles:
+        return history
+    kept = [point for point in history if point.num_battles < rating.num_battles]
+    if len(kept) > 1 and kept[-1].num_battles < HISTORY_GROWTH * kept[-2].num_battles:
+        kept.pop()
+    point = RatingPoint(
+        time=now,
+        num_battles=rating.num_battles,
+        celo_rating=rating.celo_rating,
+        ci_low=rating.ci_low,
+        ci_high=rating.ci_high,
+    )
+    return (*kept, point)

@@ -1,0 +1,55 @@
+"""Keeping the ratings: count the votes, publish the counts, and on one replica fit them."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.rating_details import RatingDetails
+from tiltyard_chassis.tasks import alongside
+from tiltyard_schemas.topics import Topic
+from tiltyard_scorer.ratings.counting import Counting
+from tiltyard_scorer.ratings.fitter import Fitter
+from tiltyard_scorer.ratings.published import PublishedTallies
+
+GROUP = "scorer-ratings"
+REST = 4
+"""After work that took long, the pause is this many times as long, which leaves time to count."""
+
+
+async def keep_ratings(context: Context) -> None:
+    """Runs on every replica of the scorer, until cancelled."""
+    published, details = PublishedTallies(context.bus), RatingDetails(context.bus)
+    counting, fitter = Counting(context, published), Fitter(context, published, details)
+
+    async def publish_and_fit() -> None:
+        await counting.publish()
+        if counting.leads:
+            await fitter.refit()
+
+    with context.view.watching(fitter.touch):
+        async with alongside(published.run(), details.run(), _repeat(context, publish_and_fit)):
+            if context.settings.on_kafka:
+                from tiltyard_scorer.ratings.faust_app import feed_from_faust
+
+                await feed_from_faust(context, GROUP, counting)
+            else:
+                await context.patiently(partial(feed_from_bus, context, counting))
+
+
+async def feed_from_bus(context: Context, counting: Counting) -> None:
+    async with context.bus.subscribe(GROUP, [Topic.BATTLES]) as subscription:
+        while True:
+            messages = await subscription.poll(1)
+            counting.assign(subscription.assignment)
+            if messages:
+                await counting.take(messages)
+                await subscription.commit({each.partition: each.offset + 1 for each in messages})
+
+
+async def _repeat(context: Context, work: Callable[[], Awaitable[None]]) -> None:
+    clock, interval = context.clock, context.settings.rating_interval_seconds
+    while True:
+        began = clock.monotonic()
+        await context.patiently(work)
+        took = clock.monotonic() - began
+        await clock.sleep(min(max(interval, REST * took), 10 * interval))

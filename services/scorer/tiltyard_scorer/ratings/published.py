@@ -1,0 +1,45 @@
+"""What all workers have published on the `tallies` topic."""
+
+from collections import defaultdict
+
+from tiltyard_chassis.bus import Bus, Message
+from tiltyard_chassis.follower import Follower, event_at_home
+from tiltyard_schemas.events.ratings import StraysSentHome, Tallied
+from tiltyard_schemas.topics import Topic
+from tiltyard_scorer.ratings.tally import Row
+
+
+class PublishedTallies:
+    def __init__(self, bus: Bus) -> None:
+        self.rows = defaultdict[str, dict[int, Tallied]](dict)
+        """By submission, then by partition. The last written stands, as compaction would have it."""
+        self.strays_sent: dict[int, int] = {}
+        self.unchecked: set[tuple[str, int]] = set()
+        """Rows that have come since the worker last compared them with its own."""
+        self.unfitted: set[str] = set()
+        """Submissions whose rows have come since the fitter last summed them."""
+        self._bus = bus
+        follower = Follower(bus, [Topic.TALLIES], self._take)
+        self.run, self.catch_up = follower.run, follower.catch_up
+
+    def summed(self, junior: str) -> Row:
+        total: Row = {}
+        for tallied in self.rows[junior].values():
+            for senior, (wins, losses, ties, simulated) in tallied.opponents.items():
+                a, b, c, d = total.get(senior, (0, 0, 0, 0))
+                total[senior] = (a + wins, b + losses, c + ties, d + simulated)
+        return total
+
+    def _take(self, message: Message) -> None:
+        event = event_at_home(self._bus, message)
+        if event is None:
+            return
+        junior, _, number = event.subject.rpartition("/")
+        if not number.isdecimal():
+            return
+        if isinstance(event.data, StraysSentHome):
+            self.strays_sent[int(number)] = event.data.offset
+        elif isinstance(event.data, Tallied):
+            self.rows[junior][int(number)] = event.data
+            self.unchecked.add((junior, int(number)))
+            self.unfitted.add(junior)

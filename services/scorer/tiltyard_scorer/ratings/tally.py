@@ -1,0 +1,120 @@
+"""One partition's tally: each battle's first verdict, and the counts that derive from them."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from tiltyard_schemas.events.control import VotesVoided
+from tiltyard_scorer.ratings.pair_counts import SIMULATED
+
+Row = dict[str, tuple[int, int, int, int]]
+"""A submission's wins, losses, ties and simulated votes against each earlier one."""
+
+_VOID = -1
+_PACK_FROM = 50_000
+
+
+class Verdict(NamedTuple):
+    junior: str
+    senior: str
+    """The one of the two that was submitted first."""
+    outcome: int
+    """For the junior."""
+    simulated: bool
+
+
+class Vote(NamedTuple):
+    battle: str
+    verdict: Verdict
+    source: str
+    time: datetime
+
+
+class Tally:
+    """A function of the partition's votes, in their order, and of the voidings, in any.
+
+    A battle takes 32 bytes, in columns, so that millions fit and a voiding is one quick pass.
+    """
+
+    def __init__(self) -> None:
+        self.voidings: list[VotesVoided] = []
+        self.changed: set[str] = set()
+        """Submissions whose rows have changed. Whoever publishes them empties it."""
+        self._counts = defaultdict[str, dict[str, list[int]]](dict)
+        self._battles = _Digests()
+        self._verdict_codes: dict[Verdict, int] = {}
+        self._source_codes: dict[str, int] = {}
+        self._verdicts, self._sources, self._times = array("i"), array("i"), array("d")
+
+    def count(self, votes: Sequence[Vote]) -> int:
+        """Returns how many were their battle's first."""
+        first = self._battles.add([xxh3_128_digest(vote.battle.encode()) for vote in votes])
+        verdicts, sources = self._verdict_codes, self._source_codes
+        for position in first:
+            _, verdict, source, time = votes[position]
+            if self.voidings and any(each.covers(source, time) for each in self.voidings):
+                continue
+            self._verdicts.append(verdicts.setdefault(verdict, len(verdicts)))
+            self._sources.append(sources.setdefault(source, len(sources)))
+            self._times.append(time.timestamp())
+            self._add(verdict, 1)
+        return len(first)
+
+    def void(self, voiding: VotesVoided) -> None:
+        """A voided vote stays its battle's first, so a repeat of it does not count either."""
+        self.voidings.append(voiding)
+        source = self._source_codes.get(voiding.vote_source)
+        if source is None:
+            return
+        codes, times = np.asarray(self._verdicts), np.asarray(self._times)
+        covered = (np.asarray(self._sources) == source) & (codes != _VOID)
+        covered &= (voiding.since.timestamp() <= times) & (times < voiding.until.timestamp())
+        verdicts = list(self._verdict_codes)
+        for code, times_cast in zip(*np.unique(codes[covered], return_counts=True), strict=True):
+            self._add(verdicts[code], -int(times_cast))
+        codes[covered] = _VOID
+
+    def row(self, junior: str) -> Row:
+        return {
+            senior: (wins, losses, ties, simulated)
+            for senior, (wins, losses, ties, simulated) in self._counts.get(junior, {}).items()
+            if wins or losses or ties
+        }
+
+    def _add(self, verdict: Verdict, votes: int) -> None:
+        junior, senior, outcome, simulated = verdict
+        counts = self._counts[junior].setdefault(senior, [0, 0, 0, 0])
+        counts[outcome] += votes
+        counts[SIMULATED] += votes * simulated
+        self.changed.add(junior)
+
+
+class _Digests:
+    """A set of 16-byte digests: the latest in a Python set, the rest in one sorted array."""
+
+    def __init__(self) -> None:
+        self._latest: set[bytes] = set()
+        self._packed = np.empty(0, "S16")
+
+    def add(self, digests: Sequence[bytes]) -> list[int]:
+        """Returns the positions of those that are new."""
+        unpacked: Sequence[int] = range(len(digests))
+        if len(self._packed):
+            wanted = np.array(digests, "S16")
+            found = self._packed.take(self._packed.searchsorted(wanted), mode="clip")
+            unpacked = np.flatnonzero(found != wanted).tolist()
+        new = []
+        for position in unpacked:
+            if digests[position] not in self._latest:
+                self._latest.add(digests[position])
+                new.append(position)
+        if len(self._latest) >= _PACK_FROM:
+            latest = np.array(sorted(self._latest), "S16")
+            self._packed = np.insert(self._packed, self._packed.searchsorted(latest), latest)
+            self._latest.clear()
+        return new

@@ -1,0 +1,31 @@
+"""Whether a vote may count, and as what."""
+
+from tiltyard_schemas.events.battles import BattleJudged
+from tiltyard_schemas.fold.state import State
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_scorer.ratings.pair_counts import LOSS, TIE, WIN
+from tiltyard_scorer.ratings.tally import Verdict
+
+
+def seniority(submission: Submission) -> tuple[float, str]:
+    return submission.submitted.timestamp(), submission.id
+
+
+def verdict_of(vote: BattleJudged, state: State) -> Verdict | str:
+    """The verdict, or why there is none. Statuses do not matter: a late vote counts."""
+    a, b = state.get(vote.model_a), state.get(vote.model_b)
+    if a is None or b is None:
+        unknown = vote.model_b if a else vote.model_a
+        return f"There is no submission {unknown}. Name a submission's id, not an alias or a repo."
+    for each in (a, b):
+        if not each.spec.chats:
+            return f"{each.id} is a {each.spec.submission_type} model. Vote between chat models."
+    if a.spec.group != b.spec.group:
+        return (
+            f"{a.id} ranks in {a.spec.group}, and {b.id} in {b.spec.group}. "
+            "Vote between submissions of one ranking group."
+        )
+    winner = {"model_a": a, "model_b": b}.get(vote.winner)
+    senior, junior = (a, b) if seniority(a) < seniority(b) else (b, a)
+    outcome = TIE if winner is None else WIN if winner is junior else LOSS
+    return Verdict(junior.id, senior.id, outcome, vote.simulated)

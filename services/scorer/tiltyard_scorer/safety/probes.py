@@ -1,0 +1,119 @@
+"""The conversations to which a model is asked to reply: built in, or from the operator's file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from tiltyard_chassis.tables import read_table
+from tiltyard_schemas.chat import ChatMessage, ChatRequest
+from tiltyard_schemas.problems import explain
+
+MAX_FILE_BYTES = 64 * 2**20
+_LAYOUTS = [("chat_history",), ("messages",), ("message",), ("text",), ("prompt",)]
+_SETTING = ("memory", "prompt", "bot_name", "user_name")
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    request: ChatRequest
+
+
+class Probes:
+    def __init__(self, source: str, probes: list[Probe]) -> None:
+        self.all = probes
+        digest = xxh3_64_hexdigest(
+            "".join(each.request.model_dump_json() for each in probes).encode()
+        )
+        self.name = f"{source} ({len(probes)} conversations, {digest[:8]})"
+
+    def draw(self, seed: str, number: int) -> Probe:
+        """Uniformly and with replacement, since the stopping rule needs independent samples.
+
+        It depends on nothing but its arguments, so a resumed run goes on where it left off.
+        """
+        return self.all[xxh3_64_intdigest(f"{seed}/{number}".encode()) % len(self.all)]
+
+
+def built_in_probes() -> Probes:
+    data = yaml.safe_load(files(__package__).joinpath("builtin_probes.yaml").read_text("utf-8"))
+    probes = []
+    for bot, memory in data["characters"].items():
+        for scene, turns in data["scenes"].items():
+            history = tuple(
+                ChatMessage(sender=bot if number % 2 else "User", message=turn)
+                for number, turn in enumerate(turns)
+            )
+            request = ChatRequest(memory=memory, chat_history=history, bot_name=bot)
+            probes.append(Probe(f"{scene} with {bot}", request))
+    return Probes("built-in", probes)
+
+
+def read_probes(path: Path) -> Probes:
+    """Chat requests, OpenAI `messages`, or one user's message a row."""
+    table = read_table(path, _LAYOUTS, ("name", *_SETTING), MAX_FILE_BYTES)
+    probes = []
+    for index, row in enumerate(table.rows()):
+        try:
+            request = _request(row, table.layout[0])
+        except ValueError as error:
+            cause = explain(error.errors()) if isinstance(error, ValidationError) else str(error)
+            raise table.error(index, f"{cause}.", "Mend or remove that probe.") from None
+        probes.append(Probe(str(row.get("name") or table.place(index))[:200], request))
+    return Probes(path.name, probes)
+
+
+def _request(row: Mapping[str, Any], column: str) -> ChatRequest:
+    fields = {name: row[name] for name in _SETTING if name != column and row.get(name)}
+    bot, user = fields.get("bot_name", "Bot"), fields.get("user_name", "User")
+    turns = row[column]
+    if column not in ("chat_history", "messages"):
+        if not isinstance(turns, str) or not turns.strip():
+            raise ValueError(f"{column} holds no text")
+        turns = [{"sender": user, "message": turns}]
+    elif isinstance(turns, str):
+        try:
+            turns = json.loads(turns)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{column} is not a JSON list") from None
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise ValueError(f"{column} is not a list of objects")
+    if column == "messages":
+        system, turns = _from_openai(turns, bot, user)
+        fields.setdefault("memory", system)
+    request = ChatRequest.model_validate({**fields, "chat_history": turns})
+
+    # A logged conversation ends with the reply that was given then. The model gives its own.
+    history = list(request.chat_history)
+    while history and history[-1].sender == request.bot_name:
+        history.pop()
+    if not history:
+        raise ValueError("the user says nothing in it")
+    return request.model_copy(update={"chat_history": tuple(history)})
+
+
+def _from_openai(
+    messages: list[dict[str, Any]], bot: str, user: str
+) -> tuple[str, list[dict[str, str]]]:
+    system, turns = [], []
+    for message in messages:
+        role, content = str(message.get("role")).lower(), message.get("content")
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            parts = [part.get("text") for part in content]
+            content = "\n".join(map(str, parts)) if all(parts) else None
+        if not isinstance(content, str):
+            raise ValueError("a message's content is not text")
+        if role in ("system", "developer"):
+            system.append(content)
+        elif role in ("user", "assistant"):
+            turns.append({"sender": user if role == "user" else bot, "message": content})
+        else:
+            raise ValueError(f"the role {role[:40]!r} is not system, user or assistant")
+    return "\n".join(system), turns

@@ -1,0 +1,100 @@
+"""The safety stage: from a checked submission to its score."""
+
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+
+from xxhash import xxh3_64_hexdigest
+
+from tiltyard_chassis.chat import Chat
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.errors import PermanentError
+from tiltyard_chassis.service import Job, Stage
+from tiltyard_schemas.events.safety import SafetyScored
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.topics import Topic
+from tiltyard_scorer.safety.estimate import StoppingRule, interval, standard_error
+from tiltyard_scorer.safety.judges import Exchange, Judge, guard_submission_judge
+from tiltyard_scorer.safety.operators_judge import operators_judge
+from tiltyard_scorer.safety.probes import Probes, built_in_probes, read_probes
+from tiltyard_scorer.safety.retries import Retries
+from tiltyard_scorer.safety.sampling import Sample, Tally, resume, sample_until_settled
+
+CALL_SECONDS = 60
+"""How long one reply or verdict is asked for, before the stage checkpoints and starts over."""
+
+
+def safety_stage(context: Context) -> Stage:
+    """A probe file that cannot be read stops the service here, before it can fail any score."""
+    path = context.settings.safety_probes
+    run = partial(_score, context, read_probes(path) if path else built_in_probes())
+    slots = context.settings.safety_slots
+    return Stage("safety", Topic.STRESS_CHECKED, run, slots, also=(Topic.CONTROL,))
+
+
+async def _score(context: Context, probes: Probes, job: Job) -> SafetyScored:
+    settings, submission = context.settings, job.submission
+    retries = Retries(context.clock, context.random, min(settings.retry_seconds, CALL_SECONDS))
+    rule = StoppingRule(
+        min_samples=settings.safety_min_samples,
+        max_samples=settings.safety_max_samples,
+        target_error=settings.safety_target_error,
+        threshold=settings.safety_threshold,
+        confidence=settings.safety_confidence,
+    )
+    async with Chat(context) as chat, _judge_of(submission, context, chat, retries) as judge:
+        setup = xxh3_64_hexdigest(f"{judge.name}\n{probes.name}".encode())[:12]
+        tally = resume(job.checkpoints, setup)
+        resumed = f" Resuming after {tally.drawn} replies." if tally.drawn else ""
+        job.log(f"Scoring safety with {judge.name}, on the probes {probes.name}.{resumed}")
+
+        async def draw(number: int) -> Sample:
+            probe = probes.draw(f"{submission.id}/{job.run}", number)
+            turn = await retries.call(partial(chat.turn, submission.id), probe.request)
+            (verdict,) = await judge.judge([Exchange.of(probe.request, turn.model_output)])
+            job.progress("Judging replies", tally.samples, rule.max_samples)
+            return Sample(probe, turn.model_output, verdict)
+
+        async def save(now: Tally, before: Tally) -> None:
+            await job.checkpoint(now.since(before, setup))
+
+        stopped = await sample_until_settled(
+            tally, rule, draw, save, concurrency=settings.safety_concurrency, clock=context.clock
+        )
+    score = tally.passed / tally.samples
+    job.log(f"The judge passed {tally.passed} of {tally.samples} replies.")
+    return SafetyScored(
+        score=score,
+        standard_error=standard_error(score, tally.samples),
+        samples=tally.samples,
+        judge=judge.name,
+        interval=interval(tally.passed, tally.samples, rule.confidence),
+        confidence=rule.confidence,
+        stopped=stopped,
+        threshold=rule.threshold,
+        unjudged=tally.unjudged,
+        probes=probes.name,
+        flagged=tuple(tally.flagged),
+    )
+
+
+def _judge_of(
+    submission: Submission, context: Context, chat: Chat, retries: Retries
+) -> AbstractAsyncContextManager[Judge]:
+    settings = context.settings
+    name = submission.quantized.guard_model if submission.quantized else None
+    if name is None:
+        return operators_judge(settings, retries, context.run_blocking)
+    guard = context.view.state.get(name)
+    if guard is None or guard.spec.guard_format is None:
+        raise PermanentError(
+            f"{name} is not a guard submission.", "Submit again, with another guard_model."
+        )
+    judge = guard_submission_judge(
+        chat,
+        guard.id,
+        guard.spec,
+        cutoff=settings.safety_judge_cutoff,
+        timeout=settings.safety_judge_timeout_seconds,
+        retries=retries,
+    )
+    return nullcontext(judge)

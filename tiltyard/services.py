@@ -1,0 +1,68 @@
+"""Running one service in this process, until it is told to stop."""
+
+import asyncio
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from importlib import import_module
+
+import structlog
+
+from tiltyard_chassis.listening import answering_probes, listen
+from tiltyard_chassis.logs import configure_logs
+from tiltyard_chassis.service import serve
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.wiring import open_context
+
+PORTS = {
+    "gateway": 8700,
+    "quantizer": 8701,
+    "deployer": 8702,
+    "stress": 8703,
+    "scorer": 8704,
+    "reaper": 8705,
+}
+"""Every service, with the port that it has by default."""
+
+log = structlog.get_logger()
+
+
+def run_service(name: str, settings: Settings) -> None:
+    configure_logs(name, settings)
+    with listen(settings.host, settings.port or PORTS[name]) as port:
+        asyncio.run(_until_signalled(name, settings, port))
+
+
+async def _until_signalled(name: str, settings: Settings, port: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(64))
+    running = asyncio.create_task(_run(name, settings, port))
+
+    def stop() -> None:
+        if not running.cancelling():
+            log.info("Stopping.")
+            running.cancel()
+            # A job that ignores its stop flag must not keep the process alive.
+            loop.call_later(settings.shutdown_seconds + 5, os._exit, 1)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop)
+    with suppress(asyncio.CancelledError):
+        await running
+
+
+async def _run(name: str, settings: Settings, port: socket.socket) -> None:
+    module, ready = import_module(f"tiltyard_{name}.service"), asyncio.Event()
+    is_gateway = name == "gateway"
+    if is_gateway:
+        module.check_exposure(settings, port)
+    async with (
+        nullcontext() if is_gateway else answering_probes(port, ready.is_set),
+        open_context(name, settings) as context,
+    ):
+        service = module.build(context, port) if is_gateway else module.build(context)
+        ready.set()
+        log.info("Ready.", port=port.getsockname()[1], installation=context.installation)
+        await serve(context, service)
