@@ -27,7 +27,9 @@ async def control(context: Context, reconcile: Callable[[], Awaitable[float | No
                 if repr(error) != reported:
                     _report(error)
                 reported = repr(error)
-                await context.clock.sleep(min(sweep, 2 if isinstance(error, TransientError) else 60))
+                await context.clock.sleep(
+                    min(sweep, 2 if isinstance(error, TransientError) else 60)
+                )
                 continue
             await changes.next(sweep if again is None else min(again, sweep))
             await context.clock.sleep(SETTLE_SECONDS)

@@ -17,7 +17,9 @@ PROGRESS_SECONDS = 1.0
 log = structlog.get_logger()
 
 
-async def note(context: Context, submission_id: str, message: str, level: LogLevel = "info") -> None:
+async def note(
+    context: Context, submission_id: str, message: str, level: LogLevel = "info"
+) -> None:
     """One line, outside any stage."""
     journal = Journal(context, submission_id, None)
     journal.log(message, level)

@@ -10,7 +10,9 @@ from tiltyard_chassis.settings import Settings
 
 def configure_logs(service: str, settings: Settings) -> None:
     """Sends our lines, and libraries' warnings, to stderr in one form."""
-    as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    as_text = settings.log_format == "text" or (
+        settings.log_format == "auto" and sys.stderr.isatty()
+    )
     structlog.contextvars.bind_contextvars(service=service)
     stamps: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,

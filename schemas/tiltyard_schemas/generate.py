@@ -23,7 +23,9 @@ def files() -> dict[str, str]:
 
     schemas = {model.__name__: _schema(model) for model in (SubmissionSpec, SubmissionRecord)}
     schemas |= {_name(kind): _event_schema(kind) for kind in EVENT_TYPES.values()}
-    texts = {f"json/{name}.json": json.dumps(each, indent=2) + "\n" for name, each in schemas.items()}
+    texts = {
+        f"json/{name}.json": json.dumps(each, indent=2) + "\n" for name, each in schemas.items()
+    }
     return texts | {"asyncapi.yaml": yaml.safe_dump(_asyncapi(), sort_keys=False, width=100)}
 
 

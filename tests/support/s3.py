@@ -53,7 +53,9 @@ class S3:
     def keys(self, url):
         """Every key under the address, by a client other than the store."""
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        pages = self.client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        pages = (
+            self.client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        )
         return [each["Key"] for page in pages for each in page.get("Contents", ())]
 
 
@@ -68,7 +70,11 @@ def s3():
 def seaweedfs(folder):
     from botocore.exceptions import BotoCoreError, ClientError
 
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    names = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     identities = [
         {

@@ -142,7 +142,9 @@ class _Reader:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     for each in self.positions:
-                        self.positions[each] = await self._consumer.position(self._bus._theirs(each))
+                        self.positions[each] = await self._consumer.position(
+                            self._bus._theirs(each)
+                        )
         return messages
 
 

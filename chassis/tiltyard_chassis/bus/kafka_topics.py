@@ -35,7 +35,11 @@ def topic_config(topic: Topic, settings: Settings) -> dict[str, str]:
             kept = round(settings.kept_for[topic].total_seconds() * 1000)
             # Only a closed segment is deleted, so on a quiet topic one must close in time.
             segment = max(kept // 10, 60_000)
-            return {"cleanup.policy": "delete", "retention.ms": f"{kept}", "segment.ms": f"{segment}"}
+            return {
+                "cleanup.policy": "delete",
+                "retention.ms": f"{kept}",
+                "segment.ms": f"{segment}",
+            }
 
 
 async def ensure_topics(admin: AIOKafkaAdminClient, settings: Settings) -> dict[Topic, int]:
@@ -69,7 +73,9 @@ async def _partition_counts(admin: AIOKafkaAdminClient, settings: Settings) -> d
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:
-    replicas = settings.kafka_replication or min(3, len((await admin.describe_cluster())["brokers"]))
+    replicas = settings.kafka_replication or min(
+        3, len((await admin.describe_cluster())["brokers"])
+    )
     in_sync = {"min.insync.replicas": "2" if replicas > 2 else "1"}
     response = await admin.create_topics(
         [

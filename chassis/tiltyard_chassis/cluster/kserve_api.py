@@ -74,7 +74,9 @@ class KubernetesApi:
         items: list[Resource] = []
         rest: dict[str, str] = {}
         while True:
-            page = self._call("list", kind, partial(call, label_selector=selector, limit=_PAGE, **rest))
+            page = self._call(
+                "list", kind, partial(call, label_selector=selector, limit=_PAGE, **rest)
+            )
             items += page["items"] or ()
             if not (token := page["metadata"].get("continue")):
                 return items
@@ -119,7 +121,8 @@ class KubernetesApi:
             return PermanentError(cause, "Install KServe, and create the namespace.")
         if status in (400, 403, 422):
             return PermanentError(
-                cause, "Check kserve_overlay, the hardware class, and the namespace's quota and policy."
+                cause,
+                "Check kserve_overlay, the hardware class, and the namespace's quota and policy.",
             )
         return TransientError(cause, "Check the API server and KServe's webhook, then try again.")
 

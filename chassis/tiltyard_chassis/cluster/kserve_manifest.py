@@ -100,7 +100,9 @@ def render(settings: Settings, deployment: Deployment, namespace: str) -> Manife
     for layer in (defaults, settings.kserve_overlay, identity, {"metadata": marks}):
         manifest = merge(manifest, layer)
     generation = {"annotations": {"tiltyard/generation": str(terms.generation)}}
-    manifest = merge(merge(manifest, {"spec": {"predictor": marks}}), {"spec": {"predictor": generation}})
+    manifest = merge(
+        merge(manifest, {"spec": {"predictor": marks}}), {"spec": {"predictor": generation}}
+    )
     return with_terms(manifest, terms)
 
 
@@ -124,7 +126,8 @@ def _container(settings: Settings, deployment: Deployment, traits: HardwareClass
         "startupProbe": health
         | {"periodSeconds": 5, "failureThreshold": math.ceil(settings.deploy_seconds / 5)},
         "readinessProbe": health | {"periodSeconds": 5, "timeoutSeconds": 5},
-        "livenessProbe": health | {"periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 6},
+        "livenessProbe": health
+        | {"periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 6},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],

@@ -25,7 +25,9 @@ def observed(service: Resource | None, pods: Sequence[Resource]) -> Observed | N
 
     So a deployment is observed until those are gone too.
     """
-    pods = [pod for pod in pods if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")]
+    pods = [
+        pod for pod in pods if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+    ]
     if service is None and not pods:
         return None
     resource = service or pods[0]

@@ -57,7 +57,9 @@ class AdmissionSettings(Section):
     @field_validator("local_roots", mode="before")
     @classmethod
     def _separated_like_path(cls, roots: Any) -> Any:
-        return [root for root in roots.split(os.pathsep) if root] if isinstance(roots, str) else roots
+        return (
+            [root for root in roots.split(os.pathsep) if root] if isinstance(roots, str) else roots
+        )
 
 
 class DeploySettings(Section):

@@ -43,7 +43,11 @@ def page() -> str:
 
 
 def _section(title: str, model: type[BaseModel]) -> str:
-    lines = [f"\n## {title.splitlines()[0].rstrip('.')}\n", "| Setting | Default | |", "|---|---|---|"]
+    lines = [
+        f"\n## {title.splitlines()[0].rstrip('.')}\n",
+        "| Setting | Default | |",
+        "|---|---|---|",
+    ]
     for name, field in model.model_fields.items():
         default = _shown(field.get_default(call_default_factory=True))
         if name in SMALL:

@@ -51,7 +51,9 @@ def _from_variables(model: type[BaseModel]) -> dict[str, Any]:
         if variable.startswith(PREFIX) and name not in model.model_fields:
             # Only a near miss: Kubernetes and other programs set variables with this prefix too.
             for close in get_close_matches(name, model.model_fields, n=1, cutoff=0.85):
-                warning = f"Warning: {variable} is no setting. Did you mean {PREFIX}{close.upper()}?"
+                warning = (
+                    f"Warning: {variable} is no setting. Did you mean {PREFIX}{close.upper()}?"
+                )
                 print(warning, file=sys.stderr)
     source = EnvSettingsSource(
         cast(type[BaseSettings], model),

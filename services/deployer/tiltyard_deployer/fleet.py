@@ -81,7 +81,9 @@ class Fleet:
         granted, waiting = admit(claims, used, lambda pool: pool.size(context.settings))
         for claim in granted:
             terms = claim.terms
-            await context.publish(claim.submission_id, terms, id=f"{terms.deployment}/{terms.version}")
+            await context.publish(
+                claim.submission_id, terms, id=f"{terms.deployment}/{terms.version}"
+            )
         for claim in waiting:
             await self._say_that_it_waits(wanted[claim.terms.deployment], claim.terms)
         return again
@@ -119,7 +121,9 @@ class Fleet:
         if submission.facts(stage).queued:
             return
         size = Pool.of(terms).size(context.settings)
-        reason = f"{terms.places} of the {size:g} places in the {role} pool of {terms.hardware_class}"
+        reason = (
+            f"{terms.places} of the {size:g} places in the {role} pool of {terms.hardware_class}"
+        )
         queued = Queued(
             attempt=submission.attempt,
             run=submission.run(stage),

@@ -30,7 +30,9 @@ class Keeper:
     @property
     def _deployment(self) -> Deployment:
         submission = self._submission
-        terms = [each.terms for each in submission.allocations if each.terms.deployment == self._name]
+        terms = [
+            each.terms for each in submission.allocations if each.terms.deployment == self._name
+        ]
         assert submission.artifact
         return Deployment(self._context.installation, submission.id, submission.artifact, terms[-1])
 

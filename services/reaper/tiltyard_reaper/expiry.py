@@ -37,7 +37,10 @@ def _expiry(
     controls = submission.controls
 
     def after(
-        since: datetime, seconds: float, kind: type[DeactivationRequested | TeardownRequested], why: str
+        since: datetime,
+        seconds: float,
+        kind: type[DeactivationRequested | TeardownRequested],
+        why: str,
     ) -> Expiry:
         since = max(filter(None, (since, controls.reactivated, controls.released)))
         request = kind(seen=controls.seen, reason=why.format(_span(seconds)))

@@ -57,7 +57,9 @@ class Records:
             data = RecordChanged(**dict(record), sequence=sequence, status_changed=status_changed)
             events.append(context.event(submission.id, data, id=f"{submission.id}/{sequence}"))
         # A record too large for the bus, which the gateway still serves, must not stop the rest.
-        await context.publish_all([each for each in events if len(each.encode()) <= MAX_EVENT_BYTES])
+        await context.publish_all(
+            [each for each in events if len(each.encode()) <= MAX_EVENT_BYTES]
+        )
 
     def _take(self, message: Message) -> None:
         try:

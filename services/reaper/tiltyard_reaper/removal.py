@@ -46,7 +46,9 @@ class Removal:
         now = context.clock.monotonic()
         self._deleting = {what: task for what, task in self._deleting.items() if not task.done()}
         unfinished = [each for each in context.view.state.live() if self._has_remains(each)]
-        self._waiting_since = {each.id: self._waiting_since.get(each.id, now) for each in unfinished}
+        self._waiting_since = {
+            each.id: self._waiting_since.get(each.id, now) for each in unfinished
+        }
         sweeping = now >= self._sweep_at
         if sweeping:
             self._sweep_at = now + context.settings.sweep_seconds

@@ -92,7 +92,9 @@ class Fitter:
         old = self._details.of(submission.id)
         new = RatingDetailed(
             history=extended(old.history, rating, self._context.clock.now()),
-            opponents={senior: row[:3] for senior, row in self._rows.get(submission.id, {}).items()},
+            opponents={
+                senior: row[:3] for senior, row in self._rows.get(submission.id, {}).items()
+            },
         )
         return None if new == old else self._context.event(submission.id, new)
 
