@@ -1,8 +1,11 @@
 """Reading whole topics from their start, and staying up to date with them."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 
+import msgspec
 import structlog
 
 from tiltyard_chassis.bus import Bus, Message, Partition, home, partitions_of
@@ -59,3 +62,41 @@ class Follower:
                     await self._moved.wait()
             except TimeoutError:
                 raise TransientError("The bus has stopped delivering.", "Check it.") from None
+
+
+async def scan(
+    bus: Bus, start: Mapping[Partition, int], ends: Mapping[Partition, int]
+) -> AsyncGenerator[list[Message]]:
+    """The records from `start` and before `ends`, in batches, each partition's in order."""
+    start = {partition: at for partition, at in start.items() if at < ends[partition]}
+    if not start:
+        return
+    loop = asyncio.get_running_loop()
+    async with bus.reader(start) as reader:
+        moved = loop.time()
+        while any(reader.positions[partition] < ends[partition] for partition in start):
+            if messages := await reader.poll(0.2):
+                yield [each for each in messages if each.offset < ends[each.partition]]
+                moved = loop.time()
+            elif loop.time() > moved + STALLED_SECONDS:
+                raise TransientError("The bus has stopped delivering.", "Check it.")
+
+
+async def scan_all(bus: Bus, topics: Sequence[Topic]) -> AsyncGenerator[list[Message]]:
+    """All that the topics hold now."""
+    ends = await bus.end_offsets(topics)
+    async with aclosing(scan(bus, dict.fromkeys(ends, 0), ends)) as batches:
+        async for batch in batches:
+            yield batch
+
+
+class _Addressed(msgspec.Struct):
+    subject: str
+
+
+def subject_of(message: Message) -> str | None:
+    """Much quicker than decoding the event. A record's key may be missing, or wrong."""
+    try:
+        return msgspec.json.decode(message.value.removeprefix(BOM_UTF8), type=_Addressed).subject
+    except (ValueError, RecursionError):
+        return None

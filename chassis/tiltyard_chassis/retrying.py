@@ -29,13 +29,16 @@ async def retrying(
     *,
     seconds: float = inf,
     on_retry: Callable[[TransientError], None] = _warn,
+    progress: Callable[[], object] = lambda: None,
 ) -> T:
-    """Raises the last error once `seconds` have passed since the first."""
-    pause, give_up = FIRST_PAUSE, None
+    """Raises the last error once `seconds` have passed in which `progress()` did not change."""
+    pause, give_up, reached = FIRST_PAUSE, None, progress()
     while True:
         try:
             return await work()
         except TransientError as error:
+            if progress() != reached:
+                pause, give_up, reached = FIRST_PAUSE, None, progress()
             give_up = give_up or clock.monotonic() + seconds
             if clock.monotonic() >= give_up:
                 raise

@@ -15,6 +15,7 @@ from tiltyard_chassis.metrics import ALERTS, JOBS, STAGE_SECONDS
 from tiltyard_chassis.retrying import retrying
 from tiltyard_chassis.slots import Slots
 from tiltyard_chassis.tasks import alongside, cancel
+from tiltyard_schemas.envelope import Payload
 from tiltyard_schemas.events.deploy import DeploymentFailed
 from tiltyard_schemas.events.quantize import QuantizationFailed
 from tiltyard_schemas.events.safety import SafetyFailed
@@ -54,8 +55,8 @@ class Stage:
     """The topic whose events wake it."""
     run: Callable[[Job], Awaitable[Outcome]]
     slots: int = 1
-    also: tuple[Topic, ...] = ()
-    """More topics that wake it."""
+    also: tuple[type[Payload], ...] = ()
+    """Events of other topics that wake it."""
     can_crash: bool = True
     """Whether a submission could be what kills the worker, so that crashes count against it."""
 
@@ -135,6 +136,7 @@ class StageRunner:
                 context.random,
                 seconds=context.settings.retry_seconds,
                 on_retry=lambda error: job.log(f"{error.cause} Trying again.", "warning"),
+                progress=lambda: len(job.facts.checkpoints),
             )
         except TiltyardError as error:
             return self._failure(error.cause, error.remedy)

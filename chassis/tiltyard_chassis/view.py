@@ -10,7 +10,7 @@ from tiltyard_chassis.bus import Bus, Message, home
 from tiltyard_chassis.follower import Follower
 from tiltyard_chassis.metrics import OUTDATED
 from tiltyard_schemas.envelope import NewerVersionError, UnreadableError, decode
-from tiltyard_schemas.events.operations import DeadLettered
+from tiltyard_schemas.events.operations import DeadLettered, Redriven
 from tiltyard_schemas.events.ratings import Rated, Unrated
 from tiltyard_schemas.fold.records import OPEN_GATE, SafetyGate, record_of
 from tiltyard_schemas.fold.state import State
@@ -25,6 +25,8 @@ class Refusal(NamedTuple):
     subject: str
     reason: str
     time: datetime
+    offset: int
+    """Where it lies in `dead-letters`."""
 
 
 class Changes:
@@ -62,6 +64,8 @@ class View:
         """By the id of the dead letter."""
         self.last_refusal: dict[str, Refusal] = {}
         """By subject."""
+        self.redriven: set[str] = set()
+        """The ids of the dead letters that were sent again."""
         self._newer: dict[str, str] = {}
         self._bus = bus
         self._watchers: list[Callable[[set[str]], None]] = []
@@ -116,8 +120,10 @@ class View:
             case Unrated():
                 self.ratings.pop(subject, None)
             case DeadLettered(reason=reason):
-                refusal = Refusal(subject, reason, event.time)
+                refusal = Refusal(subject, reason, event.time, message.offset)
                 self.refusals[event.id] = self.last_refusal[subject] = refusal
+            case Redriven():
+                self.redriven.add(subject)
             case _:
                 return self.state.apply(event)
         return {subject}

@@ -18,10 +18,18 @@ from tiltyard_schemas.fold.records import SafetyGate
 
 
 def store_of(settings: Settings) -> Store:
+    if str(settings.store).startswith("s3://"):
+        from tiltyard_chassis.store.s3 import S3Store
+
+        return S3Store.from_settings(settings)
     return FolderStore(Path(settings.store or settings.home / "store").expanduser())
 
 
 def cluster_of(settings: Settings, store: Store) -> Cluster:
+    if settings.cluster == "kserve":
+        from tiltyard_chassis.cluster.kserve import KServeCluster
+
+        return KServeCluster(settings)
     from tiltyard_chassis.cluster.local import LocalCluster
 
     return LocalCluster(settings, store)

@@ -53,7 +53,7 @@ class Worker:
         self._context = context
         self._runners = [StageRunner(context, stage) for stage in stages]
         self._kept = kept_by(context.service)
-        woken = [topic for stage in stages for topic in (stage.topic, *stage.also)]
+        woken = [each.topic for stage in stages for each in (stage, *stage.also)]
         self.topics = list(dict.fromkeys([*self._kept, *woken]))
         self._leads, self._leader_loops = leads, leader_loops
         self._leading: asyncio.Task[None] | None = None
@@ -85,10 +85,11 @@ class Worker:
             event = await admit(context, message)
         else:
             event = event_at_home(context.bus, message)
-        if submission := event and context.view.state.get(event.subject):
+        if event and (submission := context.view.state.get(event.subject)):
             for runner in self._runners:
                 stage = runner.stage
-                if message.topic in (stage.topic, *stage.also) and submission.due(stage.name):
+                wakes = message.topic is stage.topic or isinstance(event.data, stage.also)
+                if wakes and submission.due(stage.name):
                     key = (submission.id, stage.name)
                     if key not in self._jobs or self._jobs[key].done():
                         self._jobs[key] = self._tasks.create_task(runner.finish(submission))

@@ -31,9 +31,9 @@ from tiltyard_schemas.events.deploy import (
     HealthChanged,
     Queued,
 )
-from tiltyard_schemas.events.operations import DeadLettered, Logged
+from tiltyard_schemas.events.operations import DeadLettered, Logged, Redriven
 from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized, ShardWritten
-from tiltyard_schemas.events.ratings import Rated
+from tiltyard_schemas.events.ratings import Rated, Unrated
 from tiltyard_schemas.events.safety import SafetyFailed, SafetySampled, SafetyScored
 from tiltyard_schemas.events.stages import StageInterrupted, StageStarted
 from tiltyard_schemas.events.stress import (
@@ -88,6 +88,7 @@ __all__ = [
     "ReactivationRequested",
     "RecordChanged",
     "RedeployRequested",
+    "Redriven",
     "ReleaseRequested",
     "RerunRequested",
     "Resumed",
@@ -109,6 +110,7 @@ __all__ = [
     "TeardownRequested",
     "Topic",
     "TornDown",
+    "Unrated",
     "UnreadableError",
     "VotesVoided",
     "decode",

@@ -38,7 +38,8 @@ def _schema(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def _event_schema(kind: type[Payload]) -> dict[str, Any]:
-    schema = _schema(Envelope) | {"title": kind.event_type, "description": _purpose(kind)}
+    schema = _schema(Envelope)
+    schema.update(title=kind.event_type, description=_purpose(kind))
     references, definitions = models_json_schema([(kind, "validation")])
     schema["properties"]["type"] = {"const": kind.event_type}
     schema["properties"]["data"] = references[kind, "validation"]

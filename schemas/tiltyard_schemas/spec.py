@@ -40,6 +40,7 @@ _HUB_ADDRESS = re.compile(
     re.IGNORECASE,
 )
 _HUB_REPO = re.compile(r"[A-Za-z0-9_][\w.-]*(/[A-Za-z0-9_][\w.-]*)?", re.ASCII)
+_FOLDER = re.compile(r"/[^\x00]*|s3://[\w.-]+/[^?#\x00]*")
 
 
 def is_submission_id(text: str) -> bool:
@@ -121,8 +122,8 @@ class SubmissionSpec(Strict):
     """A model, and how to serve it."""
 
     model_repo: Annotated[str, StringConstraints(min_length=1, max_length=1024)] | None = None
-    """A Hugging Face repo (`owner/name`, with `@revision`, or its address), or the absolute path
-    of a folder under a root that the operator allows. Only a blend has none."""
+    """A Hugging Face repo (`owner/name`, with `@revision`, or its address), or a folder that
+    the operator allows: an absolute path, or `s3://bucket/folder`. Only a blend has none."""
     revision: Name | None = None
     """A branch, tag or commit of the repo. The record shows the commit that was used."""
     model_name: Name | None = None
@@ -172,9 +173,11 @@ class SubmissionSpec(Strict):
     @field_validator("model_repo")
     @classmethod
     def _repo_or_folder(cls, repo: str | None) -> str | None:
-        if repo is not None and not repo.startswith("/") and not _HUB_REPO.fullmatch(repo):
+        if repo is not None and not (_FOLDER.fullmatch(repo) or _HUB_REPO.fullmatch(repo)):
             # The value is not quoted: a pasted address may hold a token.
-            raise ValueError("give a Hugging Face repo as owner/name, or a folder's absolute path")
+            raise ValueError(
+                "give a Hugging Face repo as owner/name, an absolute path, or s3://bucket/folder"
+            )
         return repo
 
     @model_validator(mode="after")
@@ -215,7 +218,7 @@ class SubmissionSpec(Strict):
 def split_repo(text: str) -> tuple[str, str | None]:
     """A repo and its revision, from `owner/name`, `owner/name@revision` or a pasted address."""
     text = text.strip()
-    if text.startswith("/"):
+    if text.startswith(("/", "s3://")):
         return text, None
     if match := _HUB_ADDRESS.fullmatch(text):
         return match[1], unquote(match[2]) if match[2] else None

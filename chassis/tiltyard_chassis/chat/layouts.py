@@ -58,12 +58,7 @@ class FormatterLayout:
             "bot_name": vocabulary.plain(request.bot_name),
             "user_name": vocabulary.plain(request.user_name),
         }
-        self._templates = {
-            "memory": formatter.memory_template,
-            "prompt": formatter.prompt_template,
-            "user": formatter.user_template,
-            "bot": formatter.bot_template,
-        }
+        self._formatter = formatter
         self._ending = formatter.response_template.format(**self._names) if reply else ""
         # A second first token, after the one that a formatter spells out, harms many models.
         opening = vocabulary.special_pattern.match(formatter.memory_template)
@@ -77,10 +72,19 @@ class FormatterLayout:
         return self.vocabulary.count(self._fill(part))
 
     def _fill(self, part: Part) -> str:
-        text = part.text
-        return self._templates[part.kind].format(
-            memory=text, prompt=text, message=text, **self._names
-        )
+        return _fill(self._formatter, part, self._names)
+
+
+def _fill(formatter: Formatter, part: Part, names: Mapping[str, str]) -> str:
+    template: str = getattr(formatter, f"{part.kind}_template")
+    return template.format(memory=part.text, prompt=part.text, message=part.text, **names)
+
+
+def formatted(formatter: Formatter, request: ChatRequest) -> str:
+    """The model's input, for a conversation that fits its window. It needs no tokenizer."""
+    names = {"bot_name": request.bot_name, "user_name": request.user_name}
+    turns = "".join(_fill(formatter, part, names) for part in parts_of(request))
+    return turns + formatter.response_template.format(**names)
 
 
 @dataclass

@@ -91,7 +91,7 @@ class KServeCluster:
         self._addresses.pop(name, None)
 
     async def missing_permissions(self) -> list[str]:
-        """Those of `PERMISSIONS` that these credentials lack, such as `delete inferenceservices`."""
+        """Those of `PERMISSIONS` that are lacking, such as `delete inferenceservices`."""
 
         def ask() -> list[str]:
             wanted = [(verb, kind) for kind, verbs in PERMISSIONS.items() for verb in verbs]

@@ -53,7 +53,7 @@ def render(settings: Settings, deployment: Deployment, namespace: str) -> Manife
             f"The hardware class {terms.hardware_class!r} is no longer in the settings.",
             "Put it back, or submit the model again on another class.",
         )
-    predictor = {
+    predictor: Manifest = {
         # A surge would take GPUs that the budget has not granted.
         "deploymentStrategy": {
             "type": "RollingUpdate",

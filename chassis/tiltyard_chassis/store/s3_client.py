@@ -35,6 +35,9 @@ class Location(NamedTuple):
             raise BadInputError("An S3 address is malformed.", "Write it as s3://bucket/folder.")
         return cls(bucket, "".join(f"{part}/" for part in parts))
 
+    def is_under(self, other: "Location") -> bool:
+        return self.bucket == other.bucket and self.prefix.startswith(other.prefix)
+
     def url(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}"
 
@@ -89,7 +92,7 @@ def explained(verb: str, url: str) -> Iterator[None]:
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
         raise PermanentError(
             f"Could not {verb} {url}: there are no credentials.",
-            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the pod a role.",
+            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the pod a role.",
         ) from error
     except exceptions.SSLError as error:
         raise PermanentError(

@@ -30,3 +30,7 @@ class DeadLettered(Payload, topic=Topic.DEAD_LETTERS):
     value_base64: str
     truncated: bool = False
     """Whether the record was too long to quote whole. It is still at its origin."""
+
+
+class Redriven(Payload, topic=Topic.DEAD_LETTERS):
+    """A refused record was sent to its topic again. The subject is the dead letter's id."""

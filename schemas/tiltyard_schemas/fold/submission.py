@@ -140,7 +140,7 @@ class Submission:
                 self.health = health
                 self.health_changes += 1
             case RetirementAdvised() as advice:
-                self.advice = advice
+                self.advice = advice if advice.reason else None
             case TeardownBlocked() as blocked:
                 self.blocked = blocked
                 self.obstacles += (blocked.remedy,)

@@ -1,24 +1,37 @@
 """The gateway's application: its routers, and what stands before them."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from tiltyard_chassis.chat import Chat
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.errors import TiltyardError
-from tiltyard_gateway import chat_routes, openai_routes, probe_routes
+from tiltyard_gateway import (
+    chat_routes,
+    control_routes,
+    openai_routes,
+    operation_routes,
+    probe_routes,
+    submission_routes,
+)
 from tiltyard_gateway.access import Doorkeeper
+from tiltyard_gateway.arena import routes as arena_routes
 from tiltyard_gateway.guard import Guard
+from tiltyard_gateway.parts import open_parts
 from tiltyard_gateway.refusals import Refusal, RefusedError, answer
 from tiltyard_schemas.problems import explain
 
 ROUTERS: list[APIRouter] = [
     probe_routes.router,
+    submission_routes.router,
+    control_routes.router,
+    operation_routes.router,
+    arena_routes.router,
     chat_routes.router,
     openai_routes.router,
 ]
@@ -35,15 +48,13 @@ async def open_app(context: Context) -> AsyncIterator[FastAPI]:
         responses={"4XX": {"model": Refusal}, "5XX": {"model": Refusal}},
     )
     app.add_middleware(Guard, settings=context.settings)
-    for kind in (TiltyardError, RequestValidationError, HTTPException):
+    for kind in (TiltyardError, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     for router in ROUTERS:
         app.include_router(router)
 
-    async with AsyncExitStack() as parts:
-        app.state.context = context
-        app.state.doorkeeper = Doorkeeper(context.settings, context.clock)
-        app.state.chat = await parts.enter_async_context(Chat(context))
+    app.state.doorkeeper = Doorkeeper(context.settings, context.clock)
+    async with open_parts(context) as app.state.parts:
         yield app
 
 
@@ -51,6 +62,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = [{**each, "loc": each["loc"][1:] or each["loc"]} for each in error.errors()]
         error = RefusedError(422, f"{explain(problems)}.", "Mend the request, and send it again.")
+    elif isinstance(error, ValidationError):
+        # Fields that are valid alone, and that an event refuses together.
+        error = RefusedError(422, f"{explain(error.errors())}.", "Send it again, mended.")
     elif isinstance(error, HTTPException):
         remedy = "/openapi.json describes the routes."
         error = RefusedError(error.status_code, f"{error.detail}.", remedy, headers=error.headers)

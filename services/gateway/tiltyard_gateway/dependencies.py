@@ -6,13 +6,13 @@ from fastapi import Depends, Request
 
 from tiltyard_chassis.chat import Chat
 from tiltyard_chassis.context import Context
+from tiltyard_gateway.parts import Parts
 from tiltyard_gateway.refusals import RefusedError
 from tiltyard_schemas.fold.submission import Submission
 
 
 async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
-    return context
+    return (await _parts(request)).context
 
 
 async def _current(request: Request) -> Context:
@@ -22,14 +22,19 @@ async def _current(request: Request) -> Context:
 
 
 async def _chat(request: Request) -> Chat:
-    chat: Chat = request.app.state.chat
-    return chat
+    return (await _parts(request)).chat
+
+
+async def _parts(request: Request) -> Parts:
+    parts: Parts = request.app.state.parts
+    return parts
 
 
 ContextDep = Annotated[Context, Depends(_context)]
 """Its view may be a moment behind, but it answers while the bus is down."""
 CurrentDep = Annotated[Context, Depends(_current)]
 """Its view has caught up, so a caller reads its own writes on any replica."""
+PartsDep = Annotated[Parts, Depends(_parts)]
 ChatDep = Annotated[Chat, Depends(_chat)]
 
 

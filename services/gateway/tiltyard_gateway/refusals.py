@@ -7,7 +7,8 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from tiltyard_chassis.errors import BadInputError, TiltyardError, TransientError
+from tiltyard_chassis.errors import TiltyardError
+from tiltyard_gateway.chat_errors import status_of
 
 
 class Refusal(BaseModel):
@@ -37,9 +38,7 @@ def code_of(error: TiltyardError) -> tuple[int, dict[str, str]]:
     """The status, and the headers that go with it."""
     if isinstance(error, RefusedError):
         return error.code, error.headers
-    if isinstance(error, TransientError):
-        return 503, {"Retry-After": "1"}
-    return (422 if isinstance(error, BadInputError) else 502), {}
+    return status_of(error)
 
 
 def answer(request: Request, error: TiltyardError) -> JSONResponse:

@@ -42,7 +42,7 @@ def build(context: Context, port: socket.socket) -> Service:
                 await asyncio.shield(serving)
             finally:
                 # Requests in flight finish; streams of logs end.
-                server.should_exit = app.state.closing = True
+                server.should_exit = app.state.parts.closing = True
                 await serving
 
     return Service(loops=[answer_requests])

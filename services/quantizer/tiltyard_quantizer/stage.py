@@ -6,12 +6,14 @@ from tiltyard_chassis import sizing
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.holds import place_holds
 from tiltyard_chassis.job import Job
+from tiltyard_chassis.origins import check_origin
 from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.checkpoint import inspect
 from tiltyard_quantizer.devices import choose_device
 from tiltyard_quantizer.manifest import Manifest, fingerprint_of, summary
 from tiltyard_quantizer.pipeline import Run, quantize
 from tiltyard_quantizer.plan import Plan, make_plan
+from tiltyard_quantizer.sources import Source
 from tiltyard_quantizer.sources.locate import open_source
 from tiltyard_schemas.events.quantize import Artifact, Quantized, ShardWritten
 
@@ -20,9 +22,7 @@ async def quantize_submission(job: Job) -> Quantized:
     named = await place_holds(job)
     repo = job.submission.spec.model_repo
     artifact = await _make_artifact(job, repo) if repo else None
-    return Quantized(
-        artifact=artifact, reward_model=named.reward_model, guard_model=named.guard_model
-    )
+    return Quantized(artifact=artifact, **named._asdict())
 
 
 async def _make_artifact(job: Job, repo: str) -> Artifact:
@@ -48,7 +48,7 @@ def _prepare(job: Job, repo: str) -> tuple[Plan, Run]:
         on_shard=lambda file: job.checkpoint_from_thread(ShardWritten(file=file)),
     )
     hardware = sizing.hardware_of(settings, spec)
-    checkpoint = inspect(open_source(repo, spec.revision, job.stop, settings.local_roots))
+    checkpoint = inspect(_source(job, repo))
     plan = make_plan(checkpoint, spec.profile or hardware.default_profile)
     shape = sizing.Shape.of(checkpoint.config, checkpoint.num_parameters, plan.size)
     sizing.gpus_needed(hardware, shape, spec)
@@ -63,6 +63,16 @@ def _prepare(job: Job, repo: str) -> tuple[Plan, Run]:
     return plan, replace(
         run, device=choose_device(settings.quantize_device), calibration=calibration
     )
+
+
+def _source(job: Job, repo: str) -> Source:
+    settings, spec = job.context.settings, job.submission.spec
+    if not repo.startswith("s3://"):
+        return open_source(repo, spec.revision, job.stop, settings.local_roots)
+    from tiltyard_quantizer.sources.s3 import S3Source
+
+    check_origin(settings, spec)
+    return S3Source(repo, settings)
 
 
 def _artifact(folder: str, manifest: Manifest) -> Artifact:

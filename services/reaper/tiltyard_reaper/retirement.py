@@ -1,12 +1,13 @@
-"""One pass of automatic retirement: ask the policy, and act on it within the operator's brakes."""
+"""One pass of automatic retirement: what the policy and the clock say, within the brakes."""
 
 from collections import defaultdict
 from datetime import timedelta
 
-import structlog
 from prometheus_client import Counter, Gauge
 
 from tiltyard_chassis.context import Context
+from tiltyard_chassis.journal import note
+from tiltyard_reaper.expiry import expiries
 from tiltyard_reaper.retirement_policy import Retirement, retirements
 from tiltyard_schemas.events.control import DeactivationRequested
 from tiltyard_schemas.events.ratings import Rated, RetirementAdvised
@@ -15,12 +16,25 @@ from tiltyard_schemas.fold.records import ineligible_reason
 RETIRED = Counter("tiltyard_retirements", "Submissions that were retired automatically.")
 HELD_BACK = Gauge("tiltyard_retirements_held_back", "Retirements that wait for the hourly cap.")
 
-log = structlog.get_logger()
 
-
-async def retire(context: Context) -> None:
-    """The reaper's leader calls it after events, and now and then."""
+async def retire_and_expire(context: Context) -> float | None:
+    """The reaper's leader calls it after events. Returns the seconds until the next expiry."""
     await context.view.catch_up()
+    await _retire(context)
+    view = context.view
+    for time, subject, request in expiries(view.state.live(), view.ratings, context.settings):
+        if (left := (time - context.clock.now()).total_seconds()) > 0:
+            return left
+        if view.state.control.paused or view.outdated:
+            break
+        if isinstance(request, DeactivationRequested) and _capped(context):
+            continue
+        if not (await context.request(subject, request, id=f"expire-{request.seen}")).void:
+            await note(context, subject, str(request.reason))
+    return None
+
+
+async def _retire(context: Context) -> None:
     due = _due(context)
     advising = context.settings.retirement_advice_only
     await _advise(context, {each.submission_id: each for each in due if advising})
@@ -67,7 +81,7 @@ async def _request(context: Context, retirement: Retirement) -> None:
     answer = await context.request(subject, request, id=f"retire-{subject}-{seen}")
     if not answer.void:
         RETIRED.inc()
-        log.info(f"Retired. {retirement.reason}", submission_id=subject)
+        await note(context, subject, f"Retired. {retirement.reason}")
 
 
 async def _advise(context: Context, advised: dict[str, Retirement]) -> None:

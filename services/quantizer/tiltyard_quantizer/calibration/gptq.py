@@ -58,7 +58,7 @@ def _search_scales(
         miss = (groups / scales).round_().clamp_(-8, 7).mul_(scales).sub_(groups)
         cost = miss.square_().mul_(energy.view(-1, scheme.group_size)).sum(-1, keepdim=True)
         best, least = torch.where(cost <= least, scales, best), torch.minimum(cost, least)
-    return best.squeeze(-1).to(dtype)
+    return torch.squeeze(best, -1).to(dtype)
 
 
 def _feedback(hessian: torch.Tensor, order: torch.Tensor, distrust: float) -> torch.Tensor:
@@ -88,4 +88,5 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
 
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (values.unflatten(1, (scales.shape[1], -1)) * scales.float()[..., None]).flatten(1)
+    groups = torch.unflatten(values, 1, (scales.shape[1], -1))
+    return (groups * scales.float()[..., None]).flatten(1)

@@ -49,21 +49,22 @@ class LayeredModel:
         `example` names a tensor of any layer, which shows how the checkpoint prefixes its names.
         """
         self._prefix = example[: example.index(f"{self._path}.")]
-        for index in range(len(self.layers)):
-            self._stack[index] = _Recorder()
+        recorders = [_Recorder() for _ in self.layers]
+        for index, recorder in enumerate(recorders):
+            self._stack[index] = recorder
         self._materialize(self._model)
         wanted = self._model.state_dict()
         found = {name: t for t in tensors if (name := t.name.removeprefix(self._prefix)) in wanted}
         _require(name for name in wanted if name not in found and "embed" in name)
         for name, tensor in found.items():
             wanted[name].copy_(read(tensor))
-        self._stack[-1].ends = True
+        recorders[-1].ends = True
         for sequence in sequences:
             with suppress(_Recorded):
                 self._model(torch.tensor([sequence], device=self._device), use_cache=False)
-        self._states = [arguments[0] for arguments, _ in self._stack[0].calls]
-        self._calls = [[(a[1:], k) for a, k in recorder.calls] for recorder in self._stack]
-        for recorder in self._stack:
+        self._states = [arguments[0] for arguments, _ in recorders[0].calls]
+        self._calls = [[(a[1:], k) for a, k in recorder.calls] for recorder in recorders]
+        for recorder in recorders:
             recorder.calls.clear()
         self._model.to("meta")
 

@@ -5,7 +5,7 @@ integer arithmetic, so a GPU with no fp8 unit can still make an fp8 checkpoint.
 """
 
 # Triton's own types are not Python's, so mypy has nothing to check in the kernels.
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 from typing import Any, NamedTuple
 

@@ -97,7 +97,7 @@ class Fit:
         effects = self._effects(np.array([self.index[model] for model in models], np.intp))
         covariance = effects.T @ (self._noise @ effects)
         own = np.diag(covariance)
-        return POINTS * np.sqrt(np.maximum(own[:, None] + own - 2 * covariance, 0))
+        return np.asarray(POINTS * np.sqrt(np.maximum(own[:, None] + own - 2 * covariance, 0)))
 
     def _effects(self, positions: Indices) -> Floats:
         """How far one more win for each model would move these models against the field."""

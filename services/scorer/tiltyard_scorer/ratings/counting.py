@@ -89,7 +89,7 @@ class Counting:
         events: list[Event[Payload]] = []
         for junior in sorted(tally.changed):
             row, old = tally.row(junior), self._published.rows[junior].get(number)
-            # A worker that has lost the partition, and does not know yet, must not undo the new one.
+            # A worker that has lost the partition unawares must not undo the new one.
             outrun = old and (old.offset > share.offset or old.voidings > len(tally.voidings))
             if row != (old.opponents if old else {}) and not outrun:
                 tallied = Tallied(opponents=row, offset=share.offset, voidings=len(tally.voidings))

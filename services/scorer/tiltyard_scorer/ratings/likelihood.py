@@ -100,4 +100,5 @@ def _softplus(lead: Floats) -> Floats:
 def _bernoulli_variance(lead: Floats) -> Floats:
     # The floor keeps the matrix invertible along a long chain of one-sided results.
     odds = np.exp(-np.minimum(np.abs(lead), 25))
-    return odds / (1 + odds) ** 2
+    variance: Floats = odds / (1 + odds) ** 2
+    return variance

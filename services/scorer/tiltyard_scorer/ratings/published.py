@@ -12,7 +12,7 @@ from tiltyard_scorer.ratings.tally import Row
 class PublishedTallies:
     def __init__(self, bus: Bus) -> None:
         self.rows = defaultdict[str, dict[int, Tallied]](dict)
-        """By submission, then by partition. The last written stands, as compaction would have it."""
+        """By submission, then by partition. The last written stands, as in compaction."""
         self.strays_sent: dict[int, int] = {}
         self.unchecked: set[tuple[str, int]] = set()
         """Rows that have come since the worker last compared them with its own."""

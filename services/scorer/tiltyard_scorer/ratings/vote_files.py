@@ -34,7 +34,8 @@ class _Column(NamedTuple):
     codes: Any
 
     def mapped(self, meaning: Callable[[str], int]) -> Indices:
-        return np.array([meaning(text) for text in self.texts], np.intp).take(self.codes)
+        meanings = np.array([meaning(text) for text in self.texts], np.intp)
+        return np.asarray(meanings.take(self.codes))
 
 
 def read_votes(path: Path) -> VoteFile:

@@ -9,6 +9,7 @@ from tiltyard_chassis.chat import Chat
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.errors import PermanentError
 from tiltyard_chassis.service import Job, Stage
+from tiltyard_schemas.events.control import RerunRequested
 from tiltyard_schemas.events.safety import SafetyScored
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.topics import Topic
@@ -28,7 +29,7 @@ def safety_stage(context: Context) -> Stage:
     path = context.settings.safety_probes
     run = partial(_score, context, read_probes(path) if path else built_in_probes())
     slots = context.settings.safety_slots
-    return Stage("safety", Topic.STRESS_CHECKED, run, slots, also=(Topic.CONTROL,))
+    return Stage("safety", Topic.STRESS_CHECKED, run, slots, also=(RerunRequested,))
 
 
 async def _score(context: Context, probes: Probes, job: Job) -> SafetyScored:

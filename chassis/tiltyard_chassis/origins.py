@@ -1,0 +1,33 @@
+"""Where a submitted model may come from."""
+
+import os
+from pathlib import Path
+
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.settings import Settings
+from tiltyard_schemas.spec import SubmissionSpec
+
+
+def check_origin(settings: Settings, spec: SubmissionSpec) -> None:
+    """Refuses a folder that the operator has not allowed. It opens nothing, so the gateway can
+    ask too; the quantizer also checks where each file's links lead."""
+    repo = spec.model_repo or ""
+    if repo.startswith("s3://"):
+        from tiltyard_chassis.store.s3_client import Location
+
+        location = Location.parse(repo)
+        allowed = any(location.is_under(Location.parse(p)) for p in settings.s3_model_prefixes)
+        setting = "TILTYARD_S3_MODEL_PREFIXES"
+    elif repo.startswith("/"):
+        path = Path(os.path.realpath(repo))
+        allowed = any(path.is_relative_to(root.resolve()) for root in settings.local_roots)
+        setting = "TILTYARD_LOCAL_ROOTS"
+    else:
+        return
+    if not allowed:
+        raise BadInputError(
+            f"{repo} is not under a folder that the operator allows.",
+            f"Submit a Hugging Face repo, or add the folder to {setting}.",
+        )
+    if spec.revision and repo.startswith("s3://"):
+        raise BadInputError(f"{repo} is a folder, which has no revisions.", "Name none.")

@@ -1,0 +1,67 @@
+"""Choosing many submissions at once, and reading the times that people type."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.record import Status
+from tiltyard_schemas.spec import Name, Strict, SubmissionType
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def read_seconds(text: Any) -> Any:
+    """From `90`, `15m`, `12h`, `7d` or `2w`."""
+    if not isinstance(text, str):
+        return text
+    if match := re.fullmatch(r"(\d{1,10}(?:\.\d*)?) ?([smhdw]?)", text.strip().lower()):
+        return float(match[1]) * _UNITS[match[2] or "s"]
+    raise ValueError("give a length of time, such as 90s, 15m, 12h or 7d")
+
+
+def read_time(text: str, now: datetime) -> datetime:
+    """From a date or time in ISO 8601, by default in UTC; or from how long ago."""
+    try:
+        if text.strip().lower() == "now":
+            return now
+        if text.strip()[-1:].lower() in _UNITS:
+            return now - timedelta(seconds=read_seconds(text))
+        time = datetime.fromisoformat(text.strip())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("give a time, such as 2026-03-01T12:00Z, or an age, such as 7d") from None
+
+
+Seconds = Annotated[float, BeforeValidator(read_seconds), Field(ge=0, le=1e10)]
+
+
+class Selection(Strict):
+    """A submission must meet every field that is given."""
+
+    status: tuple[Status, ...] = ()
+    """Any of these."""
+    owner: Name | None = None
+    label: tuple[str, ...] = Field((), max_length=64)
+    """Each is `name=value`, or `name` for any value."""
+    submission_type: SubmissionType | None = None
+    older_than: Seconds | None = None
+    newer_than: Seconds | None = None
+
+    @property
+    def selects_all(self) -> bool:
+        return all(getattr(self, name) in (None, ()) for name in Selection.model_fields)
+
+    def takes(self, submission: Submission, now: datetime) -> bool:
+        spec, age = submission.spec, (now - submission.submitted).total_seconds()
+        labels = (each.partition("=") for each in self.label)
+        return (
+            self.owner in (None, spec.developer_uid)
+            and self.submission_type in (None, spec.submission_type)
+            and (self.older_than is None or age >= self.older_than)
+            and (self.newer_than is None or age < self.newer_than)
+            and all(spec.labels.get(k) == v if eq else k in spec.labels for k, eq, v in labels)
+            and (not self.status or submission.status in self.status)
+        )

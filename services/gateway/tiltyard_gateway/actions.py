@@ -1,0 +1,159 @@
+"""The control actions on a submission: who may take each, and when it makes sense."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pydantic import create_model
+
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.pools import Pool, in_use
+from tiltyard_chassis.settings.gateway import AccessRole
+from tiltyard_gateway.access import Caller
+from tiltyard_gateway.refusals import RefusedError
+from tiltyard_schemas.events import control
+from tiltyard_schemas.events.control import Request
+from tiltyard_schemas.fold.control import Control
+from tiltyard_schemas.fold.submission import RERUN_BY, Submission
+from tiltyard_schemas.reports import BulkResult
+from tiltyard_schemas.spec import Strict
+
+
+def _rerun_obstacle(_: Context, submission: Submission, request: Any) -> str | None:
+    if not submission.reached("safety" if request.stage == "safety" else "deploy-profiler"):
+        return f"A {submission.spec.submission_type} submission has no {request.stage} stage."
+    busy = any(submission.due(stage) for stage, by in RERUN_BY.items() if by == request.stage)
+    return f"The {request.stage} stage of {submission.id} is under way." if busy else None
+
+
+def _engine_obstacle(_: Context, submission: Submission, __: Any) -> str | None:
+    return None if submission.artifact else f"{submission.id} is a blend, and runs no engine."
+
+
+def _scale_obstacle(context: Context, submission: Submission, request: Any) -> str | None:
+    terms = next((e.terms for e in submission.allocated if e.terms.role == "serving"), None)
+    if terms is None:
+        return _engine_obstacle(context, submission, request)
+    pool = Pool.of(terms)
+    more = max(terms.gpus, 1) * request.max_replicas - terms.places
+    free = pool.size(context.settings) - in_use(context.view.state.live())[pool]
+    if more > max(free, 0):
+        return (
+            f"It would need {more} more of the {pool.hardware_class} pool, which has {free:g} free."
+        )
+    return None
+
+
+def _promotion_obstacle(context: Context, submission: Submission, request: Any) -> str | None:
+    state = context.view.state
+    if state.get(request.alias):
+        return f"{request.alias} is a submission's id, so it cannot be an alias."
+    if submission.unhealthy:
+        return f"The engine of {submission.id} is unhealthy."
+    current = state.get(state.resolve(request.alias))
+    kinds = {"chat" if e.spec.chats else e.spec.submission_type for e in (submission, current) if e}
+    if len(kinds) > 1:
+        return f"{request.alias} points at another type of submission."
+    return None
+
+
+class Action(NamedTuple):
+    request: type[Request]
+    role: AccessRole
+    obstacle: Callable[[Context, Submission, Any], str | None] | None = None
+    """An action that has one applies only to a serving submission."""
+
+
+ACTIONS = {
+    "deactivate": Action(control.DeactivationRequested, "submitter"),
+    "reactivate": Action(control.ReactivationRequested, "submitter"),
+    "teardown": Action(control.TeardownRequested, "submitter"),
+    "rerun": Action(control.RerunRequested, "submitter", _rerun_obstacle),
+    "protect": Action(control.ProtectionRequested, "operator"),
+    "release": Action(control.ReleaseRequested, "operator"),
+    "scale": Action(control.ScaleRequested, "operator", _scale_obstacle),
+    "redeploy": Action(control.RedeployRequested, "operator", _engine_obstacle),
+    "promote": Action(control.PromotionRequested, "operator", _promotion_obstacle),
+}
+_SERVICES_OWN = ("seen", "holder", "evidence")
+
+
+def _options_of(name: str, action: Action) -> type[Strict]:
+    fields: dict[str, Any] = {
+        field: (info.annotation, info)
+        for field, info in action.request.model_fields.items()
+        if field not in _SERVICES_OWN
+    }
+    return create_model(f"{name.title()}Options", __base__=Strict, **fields)
+
+
+OPTIONS = {name: _options_of(name, action) for name, action in ACTIONS.items()}
+"""What a caller may say with each action: its event's fields, less those that services set."""
+
+
+def request_for(caller: Caller, action: str, options: Strict) -> Request:
+    caller.must_be("operator" if getattr(options, "force", False) else ACTIONS[action].role)
+    return ACTIONS[action].request(**dict(options))
+
+
+def obstacle(context: Context, submission: Submission, action: str, request: Request) -> str | None:
+    """Why the request would have no effect, as things stand."""
+    if check := ACTIONS[action].obstacle:
+        if not submission.serving:
+            return f"{submission.id} is {submission.status}, and not serving."
+        if reason := check(context, submission, request):
+            return reason
+    trial, controls = Control(), submission.controls
+    trial.controls[submission.id] = replace(controls, holds=set(controls.holds))
+    event = context.event(submission.id, request)
+    trial.apply(event)
+    return trial.void.get(event.identity)
+
+
+async def act(
+    context: Context, caller: Caller, submission: Submission, action: str, options: Strict
+) -> None:
+    request = request_for(caller, action, options)
+    caller.must_own(submission)
+    reason = obstacle(context, submission, action, request)
+    reason = reason or (await context.request(submission.id, request, source=caller.source)).void
+    if reason:
+        remedy = f"See `tiltyard status {submission.id}`."
+        if action == "teardown":
+            remedy = "Release its holds first, or as an operator add --force."
+        raise RefusedError(409, reason, remedy, status=submission.status)
+
+
+async def act_on_many(
+    context: Context,
+    caller: Caller,
+    submissions: Sequence[Submission],
+    action: str,
+    options: Strict,
+    *,
+    dry_run: bool,
+) -> list[BulkResult]:
+    """Each is judged on the state before any of them, so a dry run tells what a real one does."""
+    request = request_for(caller, action, options)
+    reasons = {each.id: obstacle(context, each, action, request) for each in submissions}
+    if not dry_run:
+        clear = [name for name, reason in reasons.items() if reason is None]
+        events = [context.event(name, request, source=caller.source) for name in clear]
+        await context.publish_all(events)
+        await context.view.catch_up()
+        reasons |= {event.subject: context.view.state.why_void(event) for event in events}
+    return [
+        BulkResult(
+            submission_id=each.id,
+            status=each.status,
+            done=reasons[each.id] is None,
+            reason=reasons[each.id],
+        )
+        for each in submissions
+    ]
+
+
+async def ask(context: Context, caller: Caller, subject: str, request: Any, remedy: str) -> None:
+    """For a control event that is not about one submission."""
+    if void := (await context.request(subject, request, source=caller.source)).void:
+        raise RefusedError(409, void, remedy)

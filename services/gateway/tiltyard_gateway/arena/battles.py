@@ -1,0 +1,118 @@
+"""Opening a battle on one gateway, and taking its vote on any."""
+
+import asyncio
+import re
+from collections import OrderedDict, defaultdict
+from contextlib import aclosing
+
+from tiltyard_chassis.bus import home, partitions_of
+from tiltyard_chassis.chat import Chat
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.follower import event_at_home, scan
+from tiltyard_chassis.tasks import task_group
+from tiltyard_gateway.access import Caller
+from tiltyard_gateway.arena.experiments import running
+from tiltyard_gateway.arena.pairing import arm_of, pick_group, pick_pair, weights
+from tiltyard_gateway.chat_metrics import measured
+from tiltyard_gateway.refusals import RefusedError
+from tiltyard_schemas import BattleJudged, BattleOpened, ChatRequest, Topic
+from tiltyard_schemas.arena import Battle, BattleRequest, Pairing, Revealed, Vote
+from tiltyard_schemas.events.battles import BattleText
+from tiltyard_schemas.fold.records import ineligible_reason, unsafe_reason
+
+REMEMBERED = 20_000
+_SEARCHED = 10_000
+"""How far past the offset in a battle's id its record is looked for."""
+_LONGEST_TEXT = 900_000
+
+
+class Battles:
+    def __init__(self, context: Context, chat: Chat) -> None:
+        self._context, self._chat = context, chat
+        self._recent: OrderedDict[str, tuple[str, str]] = OrderedDict()
+
+    def pair(self, group: str | None, experiment: str | None, user: str | None) -> Pairing:
+        view, random = self._context.view, self._context.random
+        groups, including = defaultdict[str, list[str]](list), None
+        if experiment:
+            # An experiment's arms battle even if they were deactivated before it began.
+            arms = running(self._context, experiment).arms
+            for arm in filter(None, map(view.state.get, arms)):
+                if arm.serving and not arm.unhealthy and not unsafe_reason(arm, view.gate):
+                    groups[arm.spec.group].append(arm.id)
+            including = arm_of(experiment, arms, user) if user else None
+        else:
+            for each in view.state.live():
+                if not ineligible_reason(each, view.gate):
+                    groups[each.spec.group].append(each.id)
+        able = {
+            name: models
+            for name, models in groups.items()
+            if len(models) > 1 and group in (None, name) and including in (None, *models)
+        }
+        if not able:
+            raise RefusedError(
+                409,
+                f"No two models of {experiment or group or 'one ranking group'} can battle now.",
+                "Submit more, or see each one's ineligible_reason on the leaderboard.",
+            )
+        claims = weights({each: view.ratings.get(each) for each in able[pick_group(able, random)]})
+        a, b = pick_pair(claims, random, including)
+        return Pairing(battle_id=self._context.fresh_id(), model_a=a, model_b=b)
+
+    async def open(self, request: BattleRequest) -> Battle:
+        context, conversation = self._context, request.conversation
+        pairing = self.pair(request.ranking_group, request.experiment, request.user)
+        a, b = pairing.model_a, pairing.model_b
+        async with task_group() as tasks:
+            first, second = (tasks.create_task(self._reply(each, conversation)) for each in (a, b))
+        text = BattleText(
+            conversation=conversation, reply_a=first.result(), reply_b=second.result()
+        )
+        kept = context.settings.store_conversations
+        kept = kept and len(text.model_dump_json().encode()) < _LONGEST_TEXT
+        battle_id = await self._new_id()
+        await context.publish(
+            battle_id, BattleOpened(model_a=a, model_b=b, text=text if kept else None)
+        )
+        self._recent[battle_id] = (a, b)
+        if len(self._recent) > REMEMBERED:
+            self._recent.popitem(last=False)
+        return Battle(battle_id=battle_id, reply_a=text.reply_a, reply_b=text.reply_b)
+
+    async def vote(self, caller: Caller, battle_id: str, vote: Vote) -> Revealed:
+        """A battle may be voted on again, as after a lost answer. Only its first vote counts."""
+        a, b = self._recent.get(battle_id) or await self._look_up(battle_id)
+        judged = BattleJudged(model_a=a, model_b=b, winner=vote.winner, simulated=vote.simulated)
+        await self._context.publish(battle_id, judged, id=battle_id, source=caller.source)
+        return Revealed(battle_id=battle_id, model_a=a, model_b=b, winner=vote.winner)
+
+    async def _reply(self, model: str, conversation: ChatRequest) -> str:
+        with measured(self._context, self._chat.serving(model)):
+            return (await self._chat.turn(model, conversation)).model_output
+
+    async def _new_id(self) -> str:
+        """It ends in an offset shortly before its own record, so no gateway needs an index."""
+        bus, random = self._context.bus, self._context.random
+        partition = random.choice(partitions_of(bus, [Topic.CONVERSATIONS]))
+        offset = (await bus.end_offsets([Topic.CONVERSATIONS]))[partition]
+        while True:
+            battle_id = f"{self._context.fresh_id()}-{offset}"
+            if home(bus, Topic.CONVERSATIONS, battle_id) == partition:
+                return battle_id
+            await asyncio.sleep(0)
+
+    async def _look_up(self, battle_id: str) -> tuple[str, str]:
+        bus = self._context.bus
+        if match := re.fullmatch(r"[0-9a-f]{32}-([0-9]{1,18})", battle_id):
+            partition, start = home(bus, Topic.CONVERSATIONS, battle_id), int(match[1])
+            end = min((await bus.end_offsets([Topic.CONVERSATIONS]))[partition], start + _SEARCHED)
+            async with aclosing(scan(bus, {partition: start}, {partition: end})) as batches:
+                async for batch in batches:
+                    for message in (each for each in batch if each.key == battle_id.encode()):
+                        event = event_at_home(bus, message)
+                        if event and isinstance(event.data, BattleOpened):
+                            return event.data.model_a, event.data.model_b
+        raise RefusedError(
+            404, "There is no such battle, or it has expired.", "Open one with POST /battles."
+        )

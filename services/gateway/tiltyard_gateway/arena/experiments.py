@@ -1,0 +1,90 @@
+"""Experiments: defining them, changing their status, and what their votes show."""
+
+from typing import Literal
+
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.rating_details import RatingDetails
+from tiltyard_gateway.access import Caller
+from tiltyard_gateway.actions import ask
+from tiltyard_gateway.refusals import RefusedError
+from tiltyard_schemas import ExperimentCreated, ExperimentEnded, ExperimentFrozen, ExperimentStarted
+from tiltyard_schemas.arena import ArmResult, ExperimentPlan, ExperimentRecord
+from tiltyard_schemas.events.ratings import Z_95
+from tiltyard_schemas.fold.control import Experiment
+
+Step = Literal["start", "freeze", "end"]
+_REMEDY = "See `tiltyard experiment list`."
+
+
+def experiment_named(context: Context, name: str) -> Experiment:
+    if experiment := context.view.state.control.experiments.get(name):
+        return experiment
+    raise RefusedError(404, f"There is no experiment {name[:200]!r}.", _REMEDY)
+
+
+def running(context: Context, name: str) -> Experiment:
+    experiment = experiment_named(context, name)
+    if experiment.status != "running":
+        raise RefusedError(409, f"The experiment {name} is {experiment.status}.", _REMEDY)
+    return experiment
+
+
+async def create(context: Context, caller: Caller, plan: ExperimentPlan) -> Experiment:
+    state = context.view.state
+    arms, groups = tuple(map(state.resolve, plan.arms)), set()
+    for name in arms:
+        arm = state.get(name)
+        if arm is None or not arm.spec.chats:
+            raise RefusedError(422, f"There is no chat submission {name}.", "See `tiltyard list`.")
+        groups.add(arm.spec.group)
+    if len(groups) > 1:
+        raise RefusedError(422, "The arms rank in different groups.", "Choose arms of one group.")
+    existing = state.control.experiments.get(plan.name)
+    if not existing or existing.arms != arms:
+        await ask(context, caller, plan.name, ExperimentCreated(arms=arms), _REMEDY)
+    return experiment_named(context, plan.name)
+
+
+async def advance(context: Context, caller: Caller, name: str, step: Step) -> Experiment:
+    """It publishes nothing if the experiment has that status already."""
+    experiment = experiment_named(context, name)
+    status, request = {
+        "start": ("running", ExperimentStarted(arms=experiment.arms)),
+        "freeze": ("frozen", ExperimentFrozen()),
+        "end": ("ended", ExperimentEnded()),
+    }[step]
+    if experiment.status == status:
+        return experiment
+    if step == "start":
+        for arm in filter(None, map(context.view.state.get, experiment.arms)):
+            if not arm.serving:
+                raise RefusedError(
+                    409, f"Its arm {arm.id} is {arm.status}.", "Every arm must be serving."
+                )
+    await ask(context, caller, name, request, _REMEDY)
+    return experiment
+
+
+def report(context: Context, details: RatingDetails, experiment: Experiment) -> ExperimentRecord:
+    ratings, baseline = context.view.ratings, experiment.arms[0]
+
+    def result(arm: str) -> ArmResult:
+        own, base = ratings.get(arm), ratings.get(baseline)
+        difference = low = high = None
+        verdict = "baseline" if arm == baseline else "undecided"
+        if arm != baseline and own and base and not (own.flag or base.flag):
+            difference = own.celo_rating - base.celo_rating
+            reach = Z_95 * own.difference_error(baseline, base)
+            low, high = difference - reach, difference + reach
+            verdict = "better" if low > 0 else "worse" if high < 0 else verdict
+        return ArmResult.model_validate(
+            {"submission_id": arm, "difference": difference, "ci_low": low, "ci_high": high}
+            | {"verdict": verdict, **details.head_to_head(arm, baseline)._asdict()}
+        )
+
+    return ExperimentRecord(
+        name=experiment.name,
+        status=experiment.status,
+        reason=experiment.reason,
+        arms=tuple(map(result, experiment.arms)),
+    )

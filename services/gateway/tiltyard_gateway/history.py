@@ -1,0 +1,82 @@
+"""One submission's events and log lines. They stay on the bus; only where they lie is kept."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+
+from tiltyard_chassis.bus import Bus, Message, Partition, home
+from tiltyard_chassis.follower import Follower, event_at_home, scan, subject_of
+from tiltyard_schemas import Event, Logged, Payload, Topic
+from tiltyard_schemas.reports import LogLine
+from tiltyard_schemas.topics import FOLDED
+
+_EVENT_TOPICS = (*FOLDED, Topic.DEAD_LETTERS)
+_NEAR = 2000
+"""Reading on past this many of others' records costs about as much as starting anew."""
+FOLLOW_SECONDS = 0.5
+
+
+class History:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._spans = defaultdict[Topic, dict[str, list[int]]](dict)
+        """By subject: the first and last offset of each cluster of its records, in turn."""
+        follower = Follower(bus, (*_EVENT_TOPICS, Topic.PROGRESS), self._take)
+        self.run, self._catch_up = follower.run, follower.catch_up
+
+    def _take(self, message: Message) -> None:
+        subject = subject_of(message)
+        if subject is None or home(self._bus, message.topic, subject) != message.partition:
+            return
+        spans = self._spans[message.topic].setdefault(subject, [])
+        if spans and message.offset - spans[-1] < _NEAR:
+            spans[-1] = message.offset
+        else:
+            spans += (message.offset, message.offset)
+
+    async def events(self, subject: str) -> list[Event[Payload]]:
+        """By their times, each once."""
+        await self._catch_up()
+        found = await asyncio.gather(*(self._read(topic, subject) for topic in _EVENT_TOPICS))
+        firsts: dict[object, Event[Payload]] = {}
+        for _, event in (each for topic in found for each in topic):
+            firsts.setdefault(event.identity, event)
+        return sorted(firsts.values(), key=lambda event: event.time)
+
+    async def logs(self, subject: str, after: int = -1) -> list[LogLine]:
+        await self._catch_up()
+        return [
+            LogLine(offset=offset, time=event.time, **dict(event.data))
+            for offset, event in await self._read(Topic.PROGRESS, subject, after + 1)
+            if isinstance(event.data, Logged)
+        ]
+
+    async def follow(
+        self, subject: str, after: int, ended: Callable[[], bool]
+    ) -> AsyncGenerator[Sequence[LogLine]]:
+        """The new lines, which may be none, twice a second."""
+        while True:
+            last_round = ended()
+            yield (lines := await self.logs(subject, after))
+            if last_round:
+                return
+            after = lines[-1].offset if lines else after
+            await asyncio.sleep(FOLLOW_SECONDS)
+
+    async def _read(
+        self, topic: Topic, subject: str, start: int = 0
+    ) -> list[tuple[int, Event[Payload]]]:
+        partition: Partition = home(self._bus, topic, subject)
+        spans, found = list(self._spans[topic].get(subject, ())), []
+        for first, last in zip(spans[::2], spans[1::2], strict=True):
+            reading = scan(self._bus, {partition: max(first, start)}, {partition: last + 1})
+            async with aclosing(reading) as batches:
+                async for batch in batches:
+                    found += [
+                        (message.offset, event)
+                        for message in batch
+                        if subject_of(message) == subject
+                        and (event := event_at_home(self._bus, message))
+                    ]
+        return found

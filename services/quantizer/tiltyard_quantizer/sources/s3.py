@@ -1,0 +1,89 @@
+"""A model in a folder of a bucket. It is only read, and each read quotes the listed ETag."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from botocore.exceptions import ClientError
+from xxhash import xxh3_64_hexdigest
+
+from tiltyard_chassis.errors import BadInputError, TransientError
+from tiltyard_chassis.settings.s3 import S3Settings
+from tiltyard_chassis.store.s3_client import Location, code_of, explained, make_client, objects
+from tiltyard_quantizer.sources import Reader
+from tiltyard_quantizer.sources.folder import TEMPLATES
+
+_PIECE_BYTES = 1 << 20
+
+
+class S3Source:
+    remote = True
+
+    def __init__(self, url: str, settings: S3Settings) -> None:
+        self._location, self._client = Location.parse(url), make_client(settings)
+        self.name = self._location.url()
+        bucket, prefix = self._location
+        with explained("list", self.name):
+            listed = {
+                e["Key"].removeprefix(prefix): e for e in objects(self._client, bucket, prefix)
+            }
+        self._objects = {
+            name: each
+            for name, each in listed.items()
+            if name.rpartition("/")[0] in ("", TEMPLATES) and name.rpartition("/")[2].strip(".")
+        }
+        if not self._objects:
+            raise BadInputError(
+                f"{self.name} holds no files.",
+                "Give the folder that holds the model's config.json and safetensors files.",
+            )
+        self.files: Collection[str] = self._objects.keys()
+        self.version = repr((self.name, sorted((n, e["ETag"]) for n, e in self._objects.items())))
+        self.revision: str | None = f"etags-{xxh3_64_hexdigest(self.version.encode())}"
+
+    def peek(self, file: str, limit: int) -> tuple[bytes, int]:
+        size: int = self._objects[file]["Size"]
+        head = bytearray(min(size, limit))
+        with self.open(file, 0, len(head)) as reader:
+            reader.fill(memoryview(head))
+        return bytes(head), size
+
+    @contextmanager
+    def open(self, file: str, start: int, stop: int) -> Iterator[Reader]:
+        with closing(_RangeReader(self, file, start, stop)) as reader:
+            yield reader
+
+    def get(self, file: str, start: int, stop: int) -> Any:
+        try:
+            return self._client.get_object(
+                Bucket=self._location.bucket,
+                Key=self._location.prefix + file,
+                Range=f"bytes={start}-{stop - 1}",
+                IfMatch=self._objects[file]["ETag"],
+            )["Body"]
+        except ClientError as error:
+            if code_of(error) in ("PreconditionFailed", "NoSuchKey"):
+                raise BadInputError(
+                    f"{self.name}{file} changed while it was being read.",
+                    "Wait until the model is fully uploaded, then try again.",
+                ) from None
+            raise
+
+
+class _RangeReader:
+    def __init__(self, source: S3Source, file: str, start: int, stop: int) -> None:
+        self._source, self._file, self._start, self._stop = source, file, start, stop
+        self._body: Any = None
+
+    def fill(self, buffer: memoryview) -> None:
+        with explained("read", self._source.name + self._file):
+            while buffer:
+                self._body = self._body or self._source.get(self._file, self._start, self._stop)
+                if not (piece := self._body.read(min(len(buffer), _PIECE_BYTES))):
+                    raise TransientError(f"Reading {self._file} broke off.", "Try again.")
+                buffer[: len(piece)] = piece
+                buffer = buffer[len(piece) :]
+
+    def close(self) -> None:
+        if self._body:
+            self._body.close()

@@ -1,0 +1,25 @@
+"""Takes control requests and ratings, through the state. Gives automatic deactivations and
+teardowns, DeploymentRemoved, TeardownBlocked, TornDown, and every record."""
+
+from functools import partial
+
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.controller import control
+from tiltyard_chassis.service import Service
+from tiltyard_reaper.gauges import export_gauges
+from tiltyard_reaper.records import Records
+from tiltyard_reaper.removal import Removal
+from tiltyard_reaper.retirement import retire_and_expire
+from tiltyard_schemas.topics import Topic
+
+
+def build(context: Context) -> Service:
+    return Service(
+        leads=Topic.CONTROL,
+        leader_loops=[
+            lambda: Removal(context).run(),
+            lambda: Records(context).run(),
+            partial(control, context, partial(retire_and_expire, context)),
+            partial(export_gauges, context),
+        ],
+    )
