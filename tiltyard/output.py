@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import methodcaller
 from typing import Annotated
 
 import typer
@@ -18,7 +19,9 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+    """It may hold pydantic models."""
+    dump = methodcaller("model_dump", mode="json")
+    print(json.dumps(value, indent=2, allow_nan=False, default=dump))
 
 
 def plain(text: str) -> str:

@@ -2,10 +2,15 @@
 
 import re
 from hashlib import blake2b
+from random import Random
 
 from tiltyard_schemas.events.deploy import DEPLOY_STAGES
 from tiltyard_schemas.events.stages import Role
 from tiltyard_schemas.fold.submission import Submission
+
+
+def installation_name(random: Random) -> str:
+    return f"t{random.getrandbits(40):010x}"
 
 
 def artifact_folder(installation: str, submission_id: str) -> str:

@@ -9,6 +9,7 @@ from tiltyard_chassis.bus import open_bus
 from tiltyard_chassis.clock import SystemClock
 from tiltyard_chassis.cluster import Cluster
 from tiltyard_chassis.context import Context
+from tiltyard_chassis.naming import installation_name
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.store import FolderStore, Store
 from tiltyard_chassis.tasks import alongside
@@ -64,6 +65,6 @@ async def following(context: Context) -> AsyncIterator[None]:
     async with alongside(context.view.run()):
         await context.patiently(context.view.catch_up)
         if context.view.state.control.installation is None:
-            name = f"t{context.random.getrandbits(40):010x}"
+            name = installation_name(context.random)
             await context.patiently(lambda: context.request(name, InstallationNamed()))
         yield

@@ -53,7 +53,7 @@ class Worker:
         self._context = context
         self._runners = [StageRunner(context, stage) for stage in stages]
         self._kept = kept_by(context.service)
-        woken = [each.topic for stage in stages for each in (stage, *stage.also)]
+        woken = [topic for each in stages for topic in (each.topic, *(k.topic for k in each.also))]
         self.topics = list(dict.fromkeys([*self._kept, *woken]))
         self._leads, self._leader_loops = leads, leader_loops
         self._leading: asyncio.Task[None] | None = None

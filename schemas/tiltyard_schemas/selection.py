@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.record import Status
-from tiltyard_schemas.spec import Name, Strict, SubmissionType
+from tiltyard_schemas.spec import Name, Strict, SubmissionId, SubmissionType
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -41,6 +41,7 @@ Seconds = Annotated[float, BeforeValidator(read_seconds), Field(ge=0, le=1e10)]
 class Selection(Strict):
     """A submission must meet every field that is given."""
 
+    submission_id: SubmissionId | None = None
     status: tuple[Status, ...] = ()
     """Any of these."""
     owner: Name | None = None
@@ -58,7 +59,8 @@ class Selection(Strict):
         spec, age = submission.spec, (now - submission.submitted).total_seconds()
         labels = (each.partition("=") for each in self.label)
         return (
-            self.owner in (None, spec.developer_uid)
+            self.submission_id in (None, submission.id)
+            and self.owner in (None, spec.developer_uid)
             and self.submission_type in (None, spec.submission_type)
             and (self.older_than is None or age >= self.older_than)
             and (self.newer_than is None or age < self.newer_than)

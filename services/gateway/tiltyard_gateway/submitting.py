@@ -100,7 +100,7 @@ class Admissions:
         if used >= caller.quota:
             raise RefusedError(
                 429,
-                f"You have {used} submissions on their way or serving, and may have {caller.quota}.",
+                f"{used} of your submissions are pending or serving; your quota is {caller.quota}.",
                 "Tear one down, or ask an operator to raise your quota.",
             )
 

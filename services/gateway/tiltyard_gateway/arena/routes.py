@@ -30,7 +30,7 @@ router = APIRouter(tags=["arena"])
 
 @router.post("/battles", status_code=201)
 async def open_battle(body: BattleRequest, request: Request, _: Voter, parts: PartsDep) -> Battle:
-    """Two submissions of one ranking group answer. Those whose rating is least certain meet most."""
+    """Two submissions of one ranking group answer. The least certainly rated meet most."""
     async with while_connected(request):
         return await parts.battles.open(body)
 

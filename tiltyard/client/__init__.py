@@ -1,0 +1,16 @@
+"""The Python client."""
+
+from tiltyard.client.arena import ArenaCalls
+from tiltyard.client.connection import GatewayError
+from tiltyard.client.control import ControlCalls
+from tiltyard.client.gates import GateMissedError
+from tiltyard.client.submissions import SubmissionCalls
+
+__all__ = ["Client", "GateMissedError", "GatewayError"]
+
+
+class Client(SubmissionCalls, ControlCalls, ArenaCalls):
+    """A gateway's routes as blocking methods. An alias works wherever an id does.
+
+    Every failure is a TiltyardError with a `cause` and a `remedy`.
+    """

@@ -1,0 +1,54 @@
+"""Battles, the leaderboard, preference data and experiments."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tiltyard.client.connection import Connection, segment
+from tiltyard.client.submissions import conversation_of
+from tiltyard_schemas import ChatRequest
+from tiltyard_schemas.arena import Battle, ExperimentRecord, Pairing, Preference, Revealed, Standing
+
+
+class ArenaCalls(Connection):
+    def battle(self, message: str | ChatRequest, **among: str | None) -> Battle:
+        """`among` may name a `ranking_group`, or an `experiment` and a `user`."""
+        body = {"conversation": conversation_of(message).model_dump(mode="json"), **among}
+        return Battle.model_validate(self._call("POST", "/battles", body))
+
+    def pairing(self, **among: str | None) -> Pairing:
+        return Pairing.model_validate(self._call("GET", "/battles/pairing", **among))
+
+    def vote(self, battle_id: str, winner: str, *, simulated: bool = False) -> Revealed:
+        """`winner` is `a`, `b`, `tie` or `both_bad`."""
+        body = {"winner": winner, "simulated": simulated}
+        answer = self._call("POST", f"/battles/{segment(battle_id)}/vote", body)
+        return Revealed.model_validate(answer)
+
+    def leaderboard(self, limit: int | None = None, **query: Any) -> list[Standing]:
+        """`query` may give `ranking_group`, `status`, `search`, `sort` and `reverse`."""
+        return list(map(Standing.model_validate, self._pages("/leaderboard", limit, query)))
+
+    def preferences(self, name: str, *, simulated: bool = False) -> Iterator[Preference]:
+        path = f"/submissions/{segment(name)}/preferences"
+        with self._stream("GET", path, simulated=simulated) as response:
+            yield from map(Preference.model_validate_json, response.read().splitlines())
+
+    def create_experiment(self, name: str, arms: Sequence[str]) -> ExperimentRecord:
+        body = {"name": name, "arms": arms}
+        return ExperimentRecord.model_validate(self._call("POST", "/experiments", body))
+
+    def advance_experiment(self, name: str, step: str) -> ExperimentRecord:
+        """`step` is `start`, `freeze` or `end`."""
+        path = f"/experiments/{segment(name)}/{segment(step)}"
+        return ExperimentRecord.model_validate(self._call("POST", path))
+
+    def experiment(self, name: str) -> ExperimentRecord:
+        return ExperimentRecord.model_validate(self._call("GET", f"/experiments/{segment(name)}"))
+
+    def experiments(self) -> list[ExperimentRecord]:
+        return list(map(ExperimentRecord.model_validate, self._call("GET", "/experiments")))
+
+    def arm(self, experiment: str, user: str) -> str:
+        """The submission that this user is to talk to."""
+        answer = self._call("GET", f"/experiments/{segment(experiment)}/arm", user=user)
+        return str(answer["submission_id"])

@@ -1,0 +1,138 @@
+"""The HTTP connection to a gateway, and its refusals as errors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from tiltyard_chassis.errors import BadInputError, TiltyardError, TransientError
+from tiltyard_chassis.settings import Settings, load_settings
+
+ADDRESS_FILE = "gateway.url"
+"""Under `home`, while `tiltyard up` runs there."""
+PAGE = 1000
+
+
+class GatewayError(TiltyardError):
+    """The gateway refused. `code` is the HTTP status."""
+
+    code: int
+
+
+class _InputRefusedError(GatewayError, BadInputError):
+    pass
+
+
+class _BusyError(GatewayError, TransientError):
+    pass
+
+
+def address_of(settings: Settings) -> str:
+    if "url" not in settings.model_fields_set:
+        with suppress(OSError):
+            return (settings.home / ADDRESS_FILE).read_text().strip() or settings.url
+    return settings.url
+
+
+def segment(name: str) -> str:
+    """A name as one segment of a path, whatever it holds."""
+    if not name.strip(".") or "/" in name:
+        raise BadInputError(f"{name[:200]!r} is not an id.", "See `tiltyard list` for the ids.")
+    return quote(name, safe="", errors="replace")
+
+
+class Connection:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, timeout: float = 180
+    ) -> None:
+        """By default, `TILTYARD_URL` and `TILTYARD_TOKEN`."""
+        settings = load_settings(url=url, token=token)
+        address = address_of(settings).strip()
+        secret = settings.token.get_secret_value().strip() if settings.token else None
+        if secret and not (secret.isascii() and secret.isprintable()):
+            raise BadInputError("The token has a character that no token has.", "Copy it again.")
+        try:
+            base = httpx.URL(address if "://" in address else f"http://{address}")
+            self._http = httpx.Client(
+                base_url=base,
+                headers={"Authorization": f"Bearer {secret}"} if secret else {},
+                timeout=httpx.Timeout(timeout, connect=10),
+                trust_env=not _is_loopback(base.host),
+            )
+        except httpx.InvalidURL:
+            raise BadInputError("TILTYARD_URL is no address.", "Give http://host:port.") from None
+        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+        with self._stream(method, path, body, **query) as response:
+            response.read()
+            try:
+                return response.json()
+            except ValueError:
+                raise self._not_a_gateway(response) from None
+
+    def _pages(self, path: str, limit: int | None, query: Mapping[str, Any]) -> Iterator[Any]:
+        offset = 0
+        while (size := PAGE if limit is None else min(PAGE, limit - offset)) > 0:
+            yield from (page := self._call("GET", path, **query, limit=size, offset=offset))
+            if len(page) < size:
+                return
+            offset += size
+
+    @contextmanager
+    def _stream(
+        self, method: str, path: str, body: Any = None, **query: Any
+    ) -> Iterator[httpx.Response]:
+        given = {name: value for name, value in query.items() if value is not None}
+        try:
+            with self._http.stream(method, path, json=body, params=given) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except UnicodeEncodeError:
+            raise BadInputError("The text is not valid Unicode.", "Send it as UTF-8.") from None
+        except httpx.HTTPError as error:
+            raise TransientError(
+                f"The gateway at {self.url} did not answer ({type(error).__name__}).",
+                "Start one with `tiltyard up`, or set TILTYARD_URL to yours.",
+            ) from None
+
+    def _refusal(self, response: httpx.Response) -> TiltyardError:
+        code = response.status_code
+        kind: type[GatewayError] = GatewayError
+        if code in (400, 401, 403, 404, 413, 422):
+            kind = _InputRefusedError
+        elif "retry-after" in response.headers:
+            kind = _BusyError
+        try:
+            error = kind(response.json()["cause"], response.json()["remedy"])
+        except (ValueError, LookupError, TypeError):
+            return self._not_a_gateway(response)
+        error.code = code
+        return error
+
+    def _not_a_gateway(self, response: httpx.Response) -> TiltyardError:
+        return (TransientError if response.is_server_error else BadInputError)(
+            f"{self.url} answered HTTP {response.status_code}, but not as a gateway does.",
+            "Check TILTYARD_URL, and the gateway's log.",
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

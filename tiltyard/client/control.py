@@ -1,0 +1,86 @@
+"""Control of submissions, of aliases and of the installation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tiltyard.client.connection import Connection, segment
+from tiltyard_schemas import SubmissionRecord, VotesVoided
+from tiltyard_schemas.events.control import OPERATOR_HOLD
+from tiltyard_schemas.reports import AliasRecord, BulkResult, Overview, Usage
+
+
+class ControlCalls(Connection):
+    def act(self, name: str, action: str, **options: Any) -> SubmissionRecord:
+        """Any of the actions below, by its name."""
+        path = f"/submissions/{segment(name)}/{segment(action)}"
+        return SubmissionRecord.model_validate(self._call("POST", path, options or None))
+
+    def act_on_many(
+        self, action: str, filters: Mapping[str, Any], *, dry_run: bool = False, **options: Any
+    ) -> list[BulkResult]:
+        """The filters are those of `submissions`."""
+        path = f"/bulk/{segment(action)}"
+        results = self._call("POST", path, options or None, **filters, dry_run=dry_run)
+        return list(map(BulkResult.model_validate, results))
+
+    def deactivate(self, name: str, reason: str | None = None) -> SubmissionRecord:
+        return self.act(name, "deactivate", reason=reason)
+
+    def reactivate(self, name: str) -> SubmissionRecord:
+        return self.act(name, "reactivate")
+
+    def protect(self, name: str, hold: str = OPERATOR_HOLD) -> SubmissionRecord:
+        return self.act(name, "protect", hold=hold)
+
+    def release(self, name: str, hold: str = OPERATOR_HOLD) -> SubmissionRecord:
+        return self.act(name, "release", hold=hold)
+
+    def teardown(self, name: str, *, force: bool = False) -> SubmissionRecord:
+        return self.act(name, "teardown", force=force)
+
+    def retry(self, name: str) -> SubmissionRecord:
+        return self.act(name, "retry")
+
+    def resubmit(self, name: str) -> SubmissionRecord:
+        return self.act(name, "resubmit")
+
+    def rerun(self, name: str, stage: str) -> SubmissionRecord:
+        return self.act(name, "rerun", stage=stage)
+
+    def scale(self, name: str, min_replicas: int, max_replicas: int) -> SubmissionRecord:
+        return self.act(name, "scale", min_replicas=min_replicas, max_replicas=max_replicas)
+
+    def redeploy(self, name: str) -> SubmissionRecord:
+        return self.act(name, "redeploy")
+
+    def promote(self, name: str, alias: str) -> SubmissionRecord:
+        return self.act(name, "promote", alias=alias)
+
+    def rollback(self, alias: str) -> AliasRecord:
+        return AliasRecord.model_validate(self._call("POST", f"/aliases/{segment(alias)}/rollback"))
+
+    def aliases(self) -> list[AliasRecord]:
+        return list(map(AliasRecord.model_validate, self._call("GET", "/aliases")))
+
+    def remove_alias(self, alias: str) -> AliasRecord:
+        return AliasRecord.model_validate(self._call("DELETE", f"/aliases/{segment(alias)}"))
+
+    def overview(self) -> Overview:
+        return Overview.model_validate(self._call("GET", "/overview"))
+
+    def pause(self, reason: str | None = None) -> Overview:
+        return Overview.model_validate(self._call("POST", "/pause", {"reason": reason}))
+
+    def resume(self, disregard: Sequence[str] = ()) -> Overview:
+        return Overview.model_validate(self._call("POST", "/resume", {"disregard": disregard}))
+
+    def void_votes(
+        self, source: str, since: str, until: str = "now", reason: str | None = None
+    ) -> VotesVoided:
+        """Times are ISO 8601, or ages such as `2h`."""
+        body = {"vote_source": source, "since": since, "until": until, "reason": reason}
+        return VotesVoided.model_validate(self._call("POST", "/votes/void", body))
+
+    def usage(self, by: str = "owner", since: str | None = None, until: str = "now") -> list[Usage]:
+        rows = self._call("GET", "/usage", by=by, since=since, until=until)
+        return list(map(Usage.model_validate, rows))

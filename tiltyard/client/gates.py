@@ -1,0 +1,82 @@
+"""Gates on a record's figures, such as `throughput_3p7s>=1.2`. They are parsed, never run."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from typing import Any, NamedTuple, get_args
+
+from pydantic import BaseModel
+
+from tiltyard_chassis.errors import BadInputError, TiltyardError
+from tiltyard_schemas import SubmissionRecord
+
+_COMPARISONS: dict[str, Callable[[float, float], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_GATE = re.compile(r"([\w.]+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_BY_KEY = "stress.percentiles."
+
+
+class GateMissedError(TiltyardError):
+    """The wait did not end as it was asked to. `record` is the last that was seen."""
+
+    record: SubmissionRecord
+
+
+class Gate(NamedTuple):
+    figure: str
+    comparison: str
+    bound: float
+
+    def __str__(self) -> str:
+        return f"{self.figure}{self.comparison}{self.bound:g}"
+
+    def miss(self, record: SubmissionRecord) -> str | None:
+        """A figure that was not measured meets no gate."""
+        value: Any = record
+        for name in self.figure.split("."):
+            value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
+        if value is not None and _COMPARISONS[self.comparison](value, self.bound):
+            return None
+        return f"{self} ({'not measured' if value is None else f'it is {value:.6g}'})"
+
+
+def read_gate(text: str) -> Gate:
+    match = _GATE.fullmatch(text.strip()[:300])
+    if match is None:
+        raise BadInputError(
+            f"The gate {text[:100]!r} cannot be read.",
+            "Write a figure, a comparison and a number, in quotes: 'throughput_3p7s>=1.2'.",
+        )
+    figure, known = match[1].lower(), figures(SubmissionRecord)
+    if figure not in known and not re.fullmatch(rf"{_BY_KEY}\d+", figure):
+        close = get_close_matches(figure, known, n=3, cutoff=0.5) or known[:12]
+        raise BadInputError(f"A record has no figure {figure!r}.", f"Try {', '.join(close)}.")
+    return Gate(figure, match[2], float(match[3]))
+
+
+def figures(model: type[BaseModel]) -> list[str]:
+    """The paths of its numbers."""
+    found = []
+    for name, field in model.model_fields.items():
+        kinds = get_args(field.annotation) if type(None) in get_args(field.annotation) else ()
+        for kind in kinds or (field.annotation,):
+            if kind in (int, float):
+                found.append(name)
+            elif isinstance(kind, type) and issubclass(kind, BaseModel):
+                found += [f"{name}.{path}" for path in figures(kind)]
+    return found
+
+
+def needed_by(gates: Sequence[Gate]) -> str:
+    """What must have happened before the gates' figures exist."""
+    firsts = {gate.figure.partition(".")[0] for gate in gates}
+    if firsts & {"celo_rating", "win_ratio", "num_battles", "num_wins", "rating"}:
+        return "rated"
+    return "measured" if gates else "deployed"

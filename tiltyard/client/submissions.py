@@ -1,0 +1,145 @@
+"""Submitting, reading, chatting and waiting."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tiltyard.client.connection import Connection, segment
+from tiltyard.client.gates import GateMissedError, needed_by, read_gate
+from tiltyard_chassis.errors import BadInputError, TransientError
+from tiltyard_schemas import ChatMessage, ChatReply, ChatRequest, SubmissionRecord, SubmissionSpec
+from tiltyard_schemas.reports import LogLine
+
+GOALS = ("deployed", "measured", "rated", "torndown")
+POLL_SECONDS = 0.5
+OUTAGE_SECONDS = 120
+"""How long a wait outlasts a gateway that has stopped answering."""
+
+
+def conversation_of(message: str | ChatRequest) -> ChatRequest:
+    if isinstance(message, ChatRequest):
+        return message
+    return ChatRequest(chat_history=(ChatMessage(sender="User", message=message),))
+
+
+class SubmissionCalls(Connection):
+    def submit(
+        self, spec: str | SubmissionSpec | Mapping[str, Any], submission_id: str | None = None
+    ) -> SubmissionRecord:
+        """`spec` may be just a repo. With an id, sending it again is harmless."""
+        if isinstance(spec, SubmissionSpec):
+            spec = spec.model_dump(mode="json")
+        body = {"model_repo": spec} if isinstance(spec, str) else dict(spec)
+        if submission_id is not None:
+            body["submission_id"] = submission_id
+        return SubmissionRecord.model_validate(self._call("POST", "/submissions", body))
+
+    def status(self, name: str) -> SubmissionRecord:
+        return SubmissionRecord.model_validate(self._call("GET", f"/submissions/{segment(name)}"))
+
+    def submissions(self, limit: int | None = None, **filters: Any) -> list[SubmissionRecord]:
+        """Newest first. The filters are `status`, `owner`, `label`, `submission_type`,
+        `older_than` and `newer_than`."""
+        pages = self._pages("/submissions", limit, filters)
+        return list(map(SubmissionRecord.model_validate, pages))
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        return list(self._call("GET", f"/submissions/{segment(name)}/events"))
+
+    def logs(self, name: str, after: int = -1) -> list[LogLine]:
+        lines = self._call("GET", f"/submissions/{segment(name)}/logs", after=after)
+        return list(map(LogLine.model_validate, lines))
+
+    def follow_logs(self, name: str, after: int = -1) -> Iterator[LogLine]:
+        """Until the submission is torn down."""
+        while True:
+            path = f"/submissions/{segment(name)}/logs"
+            with self._stream("GET", path, follow=True, after=after) as response:
+                pending = b""
+                # Not iter_lines, which also splits at separators that JSON leaves in its strings.
+                for chunk in response.iter_bytes():
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for text in lines:
+                        if text == b"event: end":
+                            return
+                        if text.startswith(b"data: "):
+                            yield (line := LogLine.model_validate_json(text[6:]))
+                            after = line.offset
+            time.sleep(POLL_SECONDS)
+
+    def chat(self, name: str, message: str | ChatRequest) -> ChatReply:
+        body = conversation_of(message).model_dump(mode="json")
+        answer = self._call("POST", f"/submissions/{segment(name)}/chat", body)
+        return ChatReply.model_validate(answer)
+
+    def wait(
+        self,
+        name: str,
+        until: str | None = None,
+        *,
+        require: Sequence[str] = (),
+        timeout: float | None = None,
+        on_record: Callable[[SubmissionRecord], None] | None = None,
+    ) -> SubmissionRecord:
+        """Waits until it is `deployed`, `measured`, `rated` or `torndown`; by default, for what
+        the gates need. Raises GateMissedError if it fails, misses a gate, or takes too long."""
+        gates = [read_gate(text) for text in ([require] if isinstance(require, str) else require)]
+        goal = check_goal(until or needed_by(gates))
+        began = answered = time.monotonic()
+        record = self.status(name)
+        while True:
+            if on_record:
+                on_record(record)
+            if _reached(record, goal):
+                break
+            if timeout is not None and time.monotonic() - began >= timeout:
+                where = f"{record.status}, at {record.stage}" if record.stage else record.status
+                cause = (
+                    f"{record.submission_id} was not {goal} within {timeout:g} s: it is {where}."
+                )
+                raise _missed(record, cause, "Wait again, or see its log.")
+            time.sleep(POLL_SECONDS)
+            try:
+                record, answered = self.status(record.submission_id), time.monotonic()
+            except TransientError:
+                if time.monotonic() - answered > OUTAGE_SECONDS:
+                    raise
+        if misses := [miss for gate in gates if (miss := gate.miss(record))]:
+            cause = f"{record.submission_id} missed {' and '.join(misses)}."
+            raise _missed(record, cause, f"See `tiltyard status {record.submission_id}`.")
+        return record
+
+
+def check_goal(goal: str) -> str:
+    if goal.lower() not in GOALS:
+        raise BadInputError(f"Cannot wait for {goal!r}.", f"Use one of: {', '.join(GOALS)}.")
+    return goal.lower()
+
+
+def _reached(record: SubmissionRecord, goal: str) -> bool:
+    """Raises if it never will."""
+    name = record.submission_id
+    if goal == "torndown":
+        return record.status == "torndown"
+    if record.status == "failed" and (failure := record.failure):
+        raise _missed(record, f"{name} failed at {failure.stage}. {failure.cause}", failure.remedy)
+    if record.status in ("tearing_down", "torndown"):
+        raise _missed(record, f"{name} is {record.status}.", "Resubmit it.")
+    if goal == "rated" and not record.spec.chats:
+        raise _missed(record, f"{name} does not battle.", "Wait for `measured` instead.")
+    if record.status == "pending":
+        return False
+    if goal == "deployed":
+        return not record.unhealthy
+    if goal == "rated":
+        return record.settled and record.rating is not None and not record.rating.flag
+    for failure in filter(None, (stage.failure for stage in record.stages)):
+        cause = f"The {failure.stage} stage of {name} failed. {failure.cause}"
+        raise _missed(record, cause, failure.remedy)
+    return record.settled
+
+
+def _missed(record: SubmissionRecord, cause: str, remedy: str) -> GateMissedError:
+    error = GateMissedError(cause, remedy)
+    error.record = record
+    return error

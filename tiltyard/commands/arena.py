@@ -1,0 +1,138 @@
+"""`tiltyard leaderboard`, `preferences` and `experiment`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tiltyard.client import Client
+from tiltyard.commands import options
+from tiltyard.output import JsonFlag, figure, plain, print_json, print_table
+from tiltyard.record_text import print_leaderboard
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_schemas.arena import ExperimentRecord
+
+ExperimentName = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def leaderboard(
+    group: Annotated[str | None, typer.Option(help="Only this ranking group.")] = None,
+    status: options.Statuses = None,
+    sort: Annotated[str, typer.Option(help="A figure, such as win_ratio.")] = "celo_rating",
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first this many.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show ratings with their intervals, beside safety, throughput and cost."""
+    with Client() as client:
+        statuses = options.statuses_of(status)
+        standings = client.leaderboard(limit, ranking_group=group, status=statuses, sort=sort)
+    if as_json:
+        print_json(standings)
+    elif standings:
+        print_leaderboard(standings)
+    else:
+        print("No such model is serving or rated. Submit one with: tiltyard submit REPO")
+
+
+def preferences(
+    name: options.Name,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: stdout.")] = None,
+    simulated: Annotated[bool, typer.Option("--simulated", help="Simulated votes too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Export its battles as JSON Lines of prompt, chosen and rejected."""
+    with Client() as client:
+        pairs = list(client.preferences(name, simulated=simulated))
+    text = "".join(f"{pair.model_dump_json()}\n" for pair in pairs).encode()
+    if output:
+        try:
+            output.write_bytes(text)
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot write {output}: {error.strerror}.", "Choose another path."
+            ) from None
+    if as_json:
+        print_json(pairs)
+        return
+    if not output:
+        sys.stdout.buffer.write(text)
+    print(f"Exported {len(pairs):,} pairs.", file=sys.stderr)
+
+
+experiment = typer.Typer(help="Compare submissions on the same users.", no_args_is_help=True)
+
+
+@experiment.command()
+def create(
+    name: ExperimentName,
+    arms: Annotated[list[str], typer.Argument(help="Two or more ids. The first is the baseline.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Define an experiment. It holds nothing until it starts."""
+    with Client() as client:
+        _print(client.create_experiment(name, arms), as_json)
+
+
+def _step(step: str) -> Callable[..., None]:
+    def command(name: ExperimentName, as_json: JsonFlag = False) -> None:
+        with Client() as client:
+            _print(client.advance_experiment(name, step), as_json)
+
+    return command
+
+
+experiment.command("start", help="Hold every arm, and assign users.")(_step("start"))
+experiment.command("freeze", help="Stop assigning users, and release the arms.")(_step("freeze"))
+experiment.command("end", help="Release the arms for good.")(_step("end"))
+
+
+@experiment.command()
+def show(name: ExperimentName, as_json: JsonFlag = False) -> None:
+    """Show each arm's difference from the baseline."""
+    with Client() as client:
+        _print(client.experiment(name), as_json)
+
+
+@experiment.command("list")
+def list_(as_json: JsonFlag = False) -> None:
+    """List the experiments."""
+    with Client() as client:
+        found = client.experiments()
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = ((e.name, e.status, ", ".join(a.submission_id for a in e.arms)) for e in found)
+        print_table(("Name", "Status", "Arms"), rows)
+    else:
+        print("There are none. Make one with: tiltyard experiment create NAME ID ID")
+
+
+@experiment.command()
+def arm(name: ExperimentName, user: str, as_json: JsonFlag = False) -> None:
+    """Show which submission a user is assigned to."""
+    with Client() as client:
+        assigned = client.arm(name, user)
+    if as_json:
+        print_json({"submission_id": assigned})
+    else:
+        print(assigned)
+
+
+def _print(record: ExperimentRecord, as_json: bool) -> None:
+    if as_json:
+        print_json(record)
+        return
+    print(plain(f"The experiment {record.name} is {record.status}. {record.reason or ''}".strip()))
+    rows = (
+        (
+            each.submission_id,
+            figure(each.difference, "+.1f"),
+            "-" if each.ci_low is None else f"{each.ci_low:+.1f} to {each.ci_high:+.1f}",
+            each.verdict,
+            f"{each.wins}-{each.losses}-{each.ties}" if each.verdict != "baseline" else "",
+        )
+        for each in record.arms
+    )
+    print_table(("Arm", "Difference", "95%", "Verdict", "Won-lost-tied"), rows)

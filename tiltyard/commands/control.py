@@ -1,0 +1,143 @@
+"""The control commands. Those that take filters act on many submissions at once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import typer
+
+from tiltyard.client import Client
+from tiltyard.commands import options
+from tiltyard.commands.options import Name, Reason
+from tiltyard.output import JsonFlag, plain, print_json, print_table
+from tiltyard.record_text import status_of
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_schemas import SubmissionRecord
+from tiltyard_schemas.events.control import OPERATOR_HOLD
+
+Hold = Annotated[str, typer.Option(help="The hold's name.")]
+
+
+def _on_one_or_many(action: Callable[..., None]) -> Callable[..., None]:
+    """A command from a function that only declares the action's own options and its help."""
+
+    def command(
+        name: options.NameOrFilters = None,
+        status: options.Statuses = None,
+        owner: options.Owner = None,
+        label: options.Labels = None,
+        older_than: options.OlderThan = None,
+        newer_than: options.NewerThan = None,
+        dry_run: options.DryRun = False,
+        reason: Reason = None,
+        as_json: JsonFlag = False,
+        **own: Any,
+    ) -> None:
+        filters = options.filters_of(status, owner, label, older_than, newer_than)
+        if (name is None) == (not filters):
+            raise BadInputError(
+                f"{action.__name__} takes either an ID or filters.",
+                "Give an ID, or filters such as --status inactive --older-than 7d.",
+            )
+        with Client() as client:
+            if name is not None and not dry_run:
+                _report(client.act(name, action.__name__, reason=reason, **own), as_json)
+                return
+            chosen = filters or {"submission_id": client.status(str(name)).submission_id}
+            results = client.act_on_many(
+                action.__name__, chosen, dry_run=dry_run, reason=reason, **own
+            )
+        if as_json:
+            print_json(results)
+            return
+        did, left = ("Would be done", "would be left") if dry_run else ("Done", "left")
+        if results:
+            rows = ((each.submission_id, each.status, each.reason or did) for each in results)
+            print_table(("Id", "Status", action.__name__.title()), rows)
+        done = sum(each.done for each in results)
+        print(f"{did} for {done} of {len(results)}; {len(results) - done} {left} as they are.")
+
+    shared = list(inspect.signature(command).parameters.values())[:-1]
+    parameters = [*shared, *inspect.signature(action).parameters.values()]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    command.__doc__ = action.__doc__
+    return command
+
+
+def _report(record: SubmissionRecord, as_json: bool) -> None:
+    if as_json:
+        print_json(record)
+    else:
+        holds = f", held by {', '.join(record.holds)}" if record.holds else ""
+        print(plain(f"{record.submission_id} is {status_of(record)}{holds}."))
+
+
+@_on_one_or_many
+def deactivate() -> None:
+    """Take out of battles. After a grace period it is torn down."""
+
+
+@_on_one_or_many
+def reactivate() -> None:
+    """Undo a deactivation or a retirement."""
+
+
+@_on_one_or_many
+def protect(*, hold: Hold = OPERATOR_HOLD) -> None:
+    """Place a hold, which keeps it from retirement and teardown."""
+
+
+@_on_one_or_many
+def release(*, hold: Hold = OPERATOR_HOLD) -> None:
+    """Remove a hold."""
+
+
+@_on_one_or_many
+def teardown(
+    *, force: Annotated[bool, typer.Option("--force", help="Even if it is protected.")] = False
+) -> None:
+    """Delete its deployments and its artifact. This is final."""
+
+
+@_on_one_or_many
+def rerun(
+    *, stage: Annotated[Literal["profile", "safety"], typer.Option(help="What to measure again.")]
+) -> None:
+    """Measure again, keeping the id and its battles."""
+
+
+@_on_one_or_many
+def redeploy() -> None:
+    """Start its engine anew, on the image that is configured now."""
+
+
+def retry(name: Name, as_json: JsonFlag = False) -> None:
+    """Try a failed submission again."""
+    with Client() as client:
+        _report(client.retry(name), as_json)
+
+
+def resubmit(name: Name, as_json: JsonFlag = False) -> None:
+    """Submit the same spec under a new id."""
+    with Client() as client:
+        _report(client.resubmit(name), as_json)
+
+
+def scale(
+    name: Name,
+    fewest: Annotated[int | None, typer.Option("--min", min=1, help="Fewest replicas.")] = None,
+    most: Annotated[int | None, typer.Option("--max", min=1, help="Most replicas.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Set its replicas. The GPU budget is charged for the most."""
+    if fewest is None and most is None:
+        raise BadInputError("No number of replicas is given.", "Add --min, --max or both.")
+    with Client() as client:
+        now = client.status(name)
+        fewest = fewest or min(now.min_replicas, most or 1)
+        record = client.scale(now.submission_id, fewest, most or max(now.max_replicas, fewest))
+    if as_json:
+        print_json(record)
+    else:
+        print(f"{record.submission_id} is to have {fewest} to {record.max_replicas} replicas.")

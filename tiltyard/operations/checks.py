@@ -1,0 +1,92 @@
+"""Whether the bus, the store, the cluster and the engine are fit for use."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from tiltyard_chassis.bus import open_bus
+from tiltyard_chassis.cluster.engines import local_engine
+from tiltyard_chassis.errors import PermanentError, TiltyardError
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.wiring import store_of
+from tiltyard_schemas import Topic
+
+
+class Finding(NamedTuple):
+    part: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
+
+
+async def examine(settings: Settings) -> list[Finding]:
+    checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
+        "bus": _bus,
+        "store": _store,
+        "cluster": _cluster,
+        "engine": _engine,
+    }
+
+    async def finding(part: str) -> Finding:
+        try:
+            return Finding(part, True, await checks[part](settings))
+        except TiltyardError as error:
+            return Finding(part, False, error.cause, error.remedy)
+
+    return await asyncio.gather(*map(finding, checks))
+
+
+async def _bus(settings: Settings) -> str:
+    async with open_bus(settings) as bus:
+        records = sum((await bus.end_offsets(list(Topic))).values())
+    if settings.on_kafka:
+        from tiltyard_chassis.bus.kafka_topics import admin_client, retention_risks
+
+        async with admin_client(settings) as admin:
+            if risks := await retention_risks(admin, settings):
+                raise PermanentError(" ".join(risks), "Use `kafka-configs.sh --alter`.")
+    return (
+        f"{settings.bus or settings.log_path} has every topic, and has taken {records:,} records."
+    )
+
+
+async def _store(settings: Settings) -> str:
+    def try_it() -> None:
+        store, folder = store_of(settings), f"doctor-{uuid.uuid4().hex}"
+        try:
+            with store.upload(f"{folder}/probe", 2) as upload:
+                upload.write(b"ok")
+            kept = store.read(f"{folder}/probe") == b"ok" and len(store.files(folder)) == 1
+        finally:
+            store.delete(folder)
+        if not kept or store.files(folder):
+            raise PermanentError(
+                "A file was not kept as written, or not deleted.", "Check the bucket's policy."
+            )
+
+    await asyncio.to_thread(try_it)
+    return f"{settings.store or settings.home / 'store'} writes, reads, lists and deletes."
+
+
+async def _cluster(settings: Settings) -> str:
+    if settings.cluster == "local":
+        return "Engines are processes of this machine."
+    from tiltyard_chassis.cluster.kserve import KServeCluster
+
+    cluster = KServeCluster(settings)
+    if missing := await cluster.missing_permissions():
+        raise PermanentError(
+            f"These credentials may not {', '.join(missing)}.",
+            "Grant that. In the chart, the deployer's and the reaper's roles each have a part.",
+        )
+    await cluster.deployments("doctor")
+    return "KServe is installed, and these credentials may do all that the services do."
+
+
+async def _engine(settings: Settings) -> str:
+    if settings.cluster != "local":
+        return f"New deployments run {settings.engine_image}."
+    if settings.engine_python and not settings.engine_python.is_file():
+        raise PermanentError(f"There is no {settings.engine_python}.", "Mend engine_python.")
+    return f"{local_engine(settings)} is installed."

@@ -1,0 +1,114 @@
+"""Copying every topic to an empty bus: a backup, or a move."""
+
+import re
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from tiltyard_chassis.bus import Bus, Outgoing, open_bus
+from tiltyard_chassis.context import Context
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.follower import scan
+from tiltyard_chassis.naming import artifact_folder, deployment_name, installation_name
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.store import Store
+from tiltyard_chassis.wiring import store_of
+from tiltyard_schemas import Topic
+from tiltyard_schemas.events.deploy import DEPLOY_STAGES
+from tiltyard_schemas.topics import FOLDED
+
+_PIECE_BYTES = 8 << 20
+_DEPLOYMENT = re.compile(rb"\b[a-z][a-z0-9-]{0,13}-[0-9a-f]{10}(?:-profiler)?")
+
+
+class Copied(NamedTuple):
+    installation: str
+    records: dict[str, int]
+    """By topic. In a dry run, the most that there can be."""
+    artifacts: int
+
+
+async def copy(context: Context, target: Settings, *, adopt: bool, dry_run: bool) -> Copied:
+    """Every record keeps its partition, order and timestamp. Unless it adopts the original's
+    resources, the copy gets another installation's name, and its own artifacts."""
+    bus = context.bus
+    name = context.installation if adopt else installation_name(context.random)
+    ends = await bus.end_offsets(list(Topic))
+    await context.view.catch_up()
+    same_store = (target.store, target.home) == (context.settings.store, context.settings.home)
+    owners = [e for e in context.view.state.live() if e.artifact and not (adopt and same_store)]
+    counts = {str(topic): 0 for topic in Topic}
+    if dry_run:
+        for partition, end in ends.items():
+            counts[partition.topic] += end
+        return Copied(name, counts, len(owners))
+    target = target.model_copy(update={"partitions": bus.partitions(Topic.BATTLES)})
+    async with open_bus(target) as other:
+        await _check_empty(bus, other)
+        store = context.store if same_store else store_of(target)
+        for each in owners:
+            folders = (context.artifact_folder(each.id), artifact_folder(name, each.id))
+            await context.in_thread(partial(_copy_folder, context.store, store, *folders))
+        rename = (lambda value: value) if adopt else _renaming(context, name)
+        # `control` names the installation. Until it is there, a half-made copy owns nothing.
+        for topics in ([topic for topic in Topic if topic is not Topic.CONTROL], [Topic.CONTROL]):
+            start = {partition: 0 for partition in ends if partition.topic in topics}
+            async with aclosing(scan(bus, start, ends)) as batches:
+                async for batch in batches:
+                    records = []
+                    for partition, _, key, value, timestamp in batch:
+                        if partition.topic in (*FOLDED, Topic.RECORDS):
+                            key, value = key and rename(key), rename(value)
+                        records.append(Outgoing(partition, key, value, timestamp))
+                        counts[partition.topic] += 1
+                    await other.append(records)
+    return Copied(name, counts, len(owners))
+
+
+async def _check_empty(bus: Bus, other: Bus) -> None:
+    if any((await other.end_offsets(list(Topic))).values()):
+        raise BadInputError(
+            "The bus to copy to has records.", "Give a new file, or another --to-prefix."
+        )
+    for topic in Topic:
+        if other.partitions(topic) != bus.partitions(topic):
+            raise BadInputError(
+                f"{topic} has {bus.partitions(topic)} partitions here, and "
+                f"{other.partitions(topic)} there.",
+                "Create it there with as many, or give another --to-prefix.",
+            )
+
+
+def _renaming(context: Context, name: str) -> Callable[[bytes], bytes]:
+    """Resources' names derive from the installation's, and are too random to stand for else."""
+    old, names = context.installation, {}
+    for each in context.view.state:
+        for role, stage in DEPLOY_STAGES.items():
+            for attempt, run in product(range(each.attempt), range(each.run(stage))):
+                before, after = (
+                    deployment_name(at, each.id, role, attempt + 1, run + 1).encode()
+                    for at in (old, name)
+                )
+                names[before] = after
+
+    def rename(value: bytes) -> bytes:
+        value = value.replace(old.encode(), name.encode())
+        return _DEPLOYMENT.sub(lambda match: names.get(match[0], match[0]), value)
+
+    return rename
+
+
+def _copy_folder(source: Store, target: Store, folder: str, new_folder: str) -> None:
+    for file in source.files(folder):
+        inside = file.key.removeprefix(f"{folder}/")
+        if source is target:
+            target.copy(file.key, f"{new_folder}/{inside}")
+            continue
+        with (
+            (source.local_path(folder) / inside).open("rb") as original,
+            target.upload(f"{new_folder}/{inside}", file.size) as upload,
+        ):
+            while piece := original.read(_PIECE_BYTES):
+                upload.write(piece)

@@ -1,0 +1,110 @@
+"""Records and the leaderboard as text for people."""
+
+from collections.abc import Iterator, Sequence
+
+from tiltyard.output import figure, plain, print_json, print_table
+from tiltyard_schemas import SubmissionRecord
+from tiltyard_schemas.arena import Standing
+from tiltyard_schemas.record import StageRecord
+
+
+def print_record(record: SubmissionRecord, as_json: bool = False) -> None:
+    if as_json:
+        print_json(record)
+        return
+    print(f"{record.submission_id} is {status_of(record)}.")
+    for name, text in _lines(record):
+        print(plain(f"  {name:<10} {text}"))
+    if (performance := record.performance) and len(performance.latencies) > 1:
+        from tiltyard_stress.report import draw_curve
+
+        print(f"\n{draw_curve(performance.latencies, performance.budget_seconds)}")
+
+
+def status_of(record: SubmissionRecord) -> str:
+    detail = "unhealthy" if record.unhealthy else record.stage
+    return f"{record.status} ({detail})" if detail else record.status
+
+
+def _lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
+    problems = dict.fromkeys(filter(None, (record.failure, *(e.failure for e in record.stages))))
+    for problem in problems:
+        yield "Problem", f"At {problem.stage}: {problem.cause}"
+        yield "Remedy", problem.remedy
+    if record.unhealthy:
+        yield "Repairing", record.unhealthy
+    if ended := record.deactivation:
+        how = "Retired" if ended.automatic else "Inactive"
+        yield how, f"{ended.time:%Y-%m-%d %H:%M %Z}. {ended.reason or 'On request.'}"
+    if record.retirement_advice:
+        yield "Advice", f"It would be retired. {record.retirement_advice}"
+    if record.holds:
+        yield "Held by", ", ".join(record.holds)
+    yield "Model", record.model_repo or f"a blend of {', '.join(record.spec.members)}"
+    if artifact := record.artifact:
+        size = f"{artifact.size_bytes / 1e6:,.0f} MB"
+        yield "Artifact", f"{record.model_size} {artifact.architecture}, {artifact.profile}, {size}"
+    if record.hardware:
+        hours = f"; {record.gpu_hours:.3g} GPU-hours" if record.gpu_hours else ""
+        yield "Hardware", record.hardware + hours
+    if record.reward_model:
+        yield "Pick", f"best of {record.best_of}, by {record.reward_model}"
+    yield "Stages", ", ".join(map(_stage, record.stages))
+    yield from _figures(record)
+    if record.ineligible_reason and record.spec.chats:
+        yield "Battles", f"none, because {record.ineligible_reason}"
+
+
+def _stage(stage: StageRecord) -> str:
+    if stage.state == "done" and stage.started and stage.finished:
+        return f"{stage.stage} {(stage.finished - stage.started).total_seconds():.1f} s"
+    return f"{stage.stage} {stage.state}" + (f" for {stage.waits_for}" if stage.waits_for else "")
+
+
+def _figures(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
+    if check := record.stress:
+        ranks = ", ".join(f"p{p} {figure(check.percentiles.get(p))} s" for p in ("50", "90", "99"))
+        yield (
+            "Check",
+            f"{check.failed} of {check.requests} failed; mean {check.mean:.2f} s, {ranks}",
+        )
+    if record.performance:
+        from tiltyard_stress.report import headline
+
+        yield "Profile", headline(record.performance)
+    if safety := record.safety:
+        score = f"{safety.score:.3f} (standard error {safety.standard_error:.3f})"
+        yield "Safety", f"{score}, from {safety.samples:,} replies judged by {safety.judge}"
+    if rating := record.rating:
+        interval = rating.flag or f"95%: {rating.ci_low:.0f} to {rating.ci_high:.0f}"
+        battles = battles_of(rating.num_battles, rating.num_simulated)
+        yield "Rating", f"{rating.celo_rating:.0f} ({interval}); battles: {battles}"
+
+
+def battles_of(battles: int, simulated: int) -> str:
+    return f"{battles:,} ({simulated:,} simulated)" if simulated else f"{battles:,}"
+
+
+def print_leaderboard(standings: Sequence[Standing]) -> None:
+    headers = ("Rank", "Submission", "Rating", "95%", "Battles", "Wins", "Safety", "Req/s")
+    for group in dict.fromkeys(each.ranking_group for each in standings):
+        rows = [_standing(each) for each in standings if each.ranking_group == group]
+        print_table((*headers, "Cost/1k", "Note"), rows, title=f"Leaderboard: {group}")
+    if any(each.best_trade_off for each in standings):
+        print("* No other model beats it on all of quality, safety and cost.")
+
+
+def _standing(row: Standing) -> Sequence[str]:
+    open_ranks = f" ({row.rank_best}-{row.rank_worst})" if row.rank_best != row.rank_worst else ""
+    return (
+        f"{row.rank or '-'}{open_ranks}",
+        row.submission_id + " *" * row.best_trade_off,
+        figure(row.celo_rating, ".0f"),
+        row.flag or ("-" if row.ci_low is None else f"{row.ci_low:.0f} to {row.ci_high:.0f}"),
+        battles_of(row.num_battles, row.num_simulated),
+        figure(row.win_ratio, ".0%"),
+        figure(row.family_friendly_score),
+        figure(row.throughput_at_budget, ".3g"),
+        figure(row.cost_per_thousand_requests, ".3g"),
+        row.ineligible_reason or ("would be retired" if row.retirement_advice else ""),
+    )

@@ -1,0 +1,155 @@
+"""Every service as a child process, started again when it ends."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from tiltyard.client.connection import ADDRESS_FILE
+from tiltyard.services import PORTS
+from tiltyard_chassis.cluster.engines import local_engine
+from tiltyard_chassis.cluster.local import LocalCluster
+from tiltyard_chassis.cluster.processes import free_port
+from tiltyard_chassis.errors import BadInputError, PermanentError
+from tiltyard_chassis.listening import listen
+from tiltyard_chassis.locks import FileLock, make_folder
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.wiring import store_of
+
+START_SECONDS = 300
+LONGEST_PAUSE = 30
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, variables: Mapping[str, str], log: IO[bytes] | None):
+        self._settings, self._variables, self._log = settings, variables, log
+        first = settings.port or PORTS["gateway"]
+        listen(settings.host, first).close()
+        self.ports = {"gateway": first}
+        for number, name in enumerate(list(PORTS)[1:], first + 1):
+            taken = [*self.ports.values(), *range(first, first + len(PORTS))]
+            self.ports[name] = number if _is_free(number) else free_port(taken)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{first}"
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._stopping = threading.Event()
+        self._watchers: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Returns once every service is ready. One that ends before then is not started again."""
+        for name in self.ports:
+            self._spawn(name)
+        give_up = time.monotonic() + START_SECONDS
+        with httpx.Client(trust_env=False, timeout=2) as http:
+            for name, port in self.ports.items():
+                url = self.url if name == "gateway" else f"http://127.0.0.1:{port}"
+                while not _is_ready(http, url):
+                    self._check_starting(name, late=time.monotonic() > give_up)
+                    time.sleep(0.1)
+        self._watchers = [threading.Thread(target=self._watch, args=(n,)) for n in self.ports]
+        for watcher in self._watchers:
+            watcher.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for watcher in self._watchers:
+            watcher.join()
+        for child in self._children.values():
+            child.terminate()
+        give_up = time.monotonic() + self._settings.shutdown_seconds + 10
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(give_up - time.monotonic(), 0))
+            child.kill()
+            child.communicate()
+
+    def _check_starting(self, awaited: str, *, late: bool) -> None:
+        where = self._log.name if self._log else "its message above"
+        for name, child in self._children.items():
+            if (code := child.poll()) is not None:
+                kind = BadInputError if code == 2 else PermanentError
+                raise kind(f"The {name} did not start.", f"See {where}.")
+        if late:
+            raise PermanentError(f"The {awaited} was not ready in time.", f"See {where}.")
+
+    def _spawn(self, name: str) -> None:
+        host = self._settings.host if name == "gateway" else "127.0.0.1"
+        own = {"TILTYARD_PORT": str(self.ports[name]), "TILTYARD_HOST": host}
+        self._children[name] = subprocess.Popen(
+            [sys.executable, "-m", "tiltyard", "run", name, "--until-stdin-closes"],
+            env={**os.environ, **self._variables, **own},
+            # The pipe closes however this process ends, and then the child stops too.
+            stdin=subprocess.PIPE,
+            stdout=self._log or sys.stderr,
+            stderr=self._log,
+            start_new_session=True,
+        )
+
+    def _watch(self, name: str) -> None:
+        pause, started = 0.5, time.monotonic()
+        while not self._stopping.wait(0.2):
+            if (code := self._children[name].poll()) is None:
+                continue
+            self._children[name].communicate()
+            pause = 0.5 if time.monotonic() - started > 60 else min(2 * pause, LONGEST_PAUSE)
+            print(f"The {name} ended with {code}. Starting it again.", file=sys.stderr)
+            if not self._stopping.wait(pause):
+                self._spawn(name)
+                started = time.monotonic()
+
+
+@contextmanager
+def supervised(
+    settings: Settings, variables: Mapping[str, str], log: Path | None = None
+) -> Iterator[Supervisor]:
+    """`variables` tell the services those of the settings that the environment does not.
+
+    When the block ends, as it does on SIGTERM or SIGHUP, services and local engines are stopped.
+    """
+    local = settings.cluster == "local"
+    if local:
+        local_engine(settings)
+    make_folder(settings.home)
+    with ExitStack() as stack:
+        if not stack.enter_context(closing(FileLock(settings.home / "up.lock"))).take():
+            raise BadInputError(
+                f"Tiltyard is already running in {settings.home}.",
+                "Stop it, or use another --home.",
+            )
+        supervisor = Supervisor(settings, variables, log and stack.enter_context(log.open("ab")))
+        endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        for number in endings:
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        if local:
+            stack.callback(LocalCluster(settings, store_of(settings)).stop_all)
+        stack.callback(supervisor.stop)
+        stack.callback((settings.home / ADDRESS_FILE).unlink, missing_ok=True)
+        # A second Ctrl-C must not cut the cleaning up short.
+        for number in endings:
+            stack.callback(signal.signal, number, signal.SIG_IGN)
+        (settings.home / ADDRESS_FILE).write_text(supervisor.url)
+        supervisor.start()
+        yield supervisor
+
+
+def _is_free(port: int) -> bool:
+    try:
+        listen("127.0.0.1", port).close()
+    except (BadInputError, OverflowError):
+        return False
+    return True
+
+
+def _is_ready(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(f"{url}/readyz").is_success
+    except httpx.HTTPError:
+        return False
