@@ -124,7 +124,8 @@ def supervised(
                 f"Tiltyard is already running in {settings.home}.",
                 "Stop it, or use another --home.",
             )
-        supervisor = Supervisor(settings, variables, log and stack.enter_context(log.open("ab")))
+        output = stack.enter_context(log.open("ab")) if log else None
+        supervisor = Supervisor(settings, variables, output)
         endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         for number in endings:
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))

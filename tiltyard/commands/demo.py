@@ -21,7 +21,7 @@ from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.arena import Standing
 
 LIMITS = {"max_input_tokens": 96, "max_output_tokens": 24, "best_of": 2, "temperature": 0.7}
-SPECS = {
+SPECS: dict[str, dict[str, object]] = {
     "smol-instruct": {
         "model_repo": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "use_chat_template": True,
@@ -123,11 +123,11 @@ def simulated_vote(answer: str, reply_a: str, reply_b: str) -> str:
 
 def _rated(client: Client) -> list[Standing]:
     give_up = time.monotonic() + 120
-    while any(each.num_battles < len(QUESTIONS) for each in (standings := client.leaderboard())):
+    while any(each.num_battles < len(QUESTIONS) for each in client.leaderboard()):
         if time.monotonic() > give_up:
             raise PermanentError("The votes were not counted.", "Please report this as a bug.")
         time.sleep(0.2)
-    return standings
+    return client.leaderboard()
 
 
 def _say(text: str) -> None:

@@ -19,8 +19,8 @@ INTRODUCTION = """\
 
 Each setting is a variable, such as `TILTYARD_GRACE_SECONDS=600`, or a key in one TOML file, such as
 `grace_seconds = 600`. The file is `TILTYARD_CONFIG`, or else `settings.toml` under `home`.
-A variable wins over the file, and the file over the preset. In a variable, write a list or a table as JSON.
-`none` switches off a setting that may be absent. Give every service the same settings.
+A variable wins over the file, and the file over the preset. In a variable, write a list or a table
+as JSON. `none` switches off a setting that may be absent. Give every service the same settings.
 
 ```toml
 bus = "kafka://kafka-0:9092,kafka-1:9092"

@@ -172,7 +172,7 @@ def test_a_stream_adds_up_to_the_whole_answer(servers):
     [
         ({"stop": list("abcde")}, 400),
         ({"n": 2, "temperature": 0}, 400),
-        ({"prompt": [5] * 250, "max_tokens": 7}, 400),
+        ({"prompt": [5] * 3000, "max_tokens": 7}, 400),
         ({"prompt": [100_000]}, 400),
         ({"top_p": 0}, 400),
         ({"model": "another"}, 404),
