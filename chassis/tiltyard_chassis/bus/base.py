@@ -6,6 +6,7 @@ An outage is a TransientError, and a refusal a PermanentError.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from aiokafka.partitioner import murmur2
@@ -94,4 +95,9 @@ def partitions_of(bus: Bus, topics: Iterable[Topic]) -> list[Partition]:
 def home(bus: Bus, topic: Topic, subject: str) -> Partition:
     """Where a subject's records count: the partition that Kafka's Java client gives its key."""
     count = bus.partitions(topic)
-    return Partition(topic, (murmur2(subject.encode()) & 0x7FFFFFFF) % count if count > 1 else 0)
+    return Partition(topic, _hash(subject) % count if count > 1 else 0)
+
+
+@lru_cache(maxsize=16_384)
+def _hash(subject: str) -> int:
+    return int(murmur2(subject.encode(errors="replace"))) & 0x7FFFFFFF

@@ -61,7 +61,7 @@ class Fleet:
         context = self._context
         await context.view.catch_up()
         wanted = {each.name: each for each in self._wanted()}
-        for name in self._tending.keys() - wanted.keys():
+        for name in sorted(self._tending.keys() - wanted.keys()):
             if not (task := self._tending.pop(name)).cancelling():
                 task.cancel()
         self._sized = {name: terms for name, terms in self._sized.items() if name in wanted}

@@ -15,6 +15,7 @@ from tiltyard_chassis.store import Store
 from tiltyard_quantizer.calibration import Calibration
 from tiltyard_quantizer.lanes import Lane
 from tiltyard_quantizer.manifest import (
+    MANIFEST,
     Manifest,
     complete_manifest,
     describe,
@@ -62,18 +63,24 @@ def quantize(plan: Plan, store: Store, folder: str, run: Run) -> Manifest:
     manifest = complete_manifest(store, folder, fingerprint)
     if manifest is None:
         try:
-            finished = receipts.recover()
+            finished = receipts.recover(
+                [MANIFEST, *plan.small_files, *(s.file for s in plan.shards)]
+            )
             manifest = _reuse(store, folder, fingerprint, run.twins) or _make(
                 plan, store, folder, run, receipts, finished
             )
             manifest["seconds"]["inspect"] = round(inspected - run.began, 3)
             manifest["seconds"]["total"] = round(perf_counter() - run.began, 3)
             write_manifest(store, folder, manifest)
+            if not complete_manifest(store, folder, fingerprint):
+                raise TransientError("Files were deleted as the artifact was made.", "Try again.")
         except (StoppedError, TransientError):
             raise
         except Exception:
+            # A worker that has lost its job unawares must not delete what its successor finished.
             with suppress(TiltyardError):
-                store.delete(folder)
+                if not complete_manifest(store, folder, fingerprint):
+                    store.delete(folder)
             raise
     receipts.discard()
     return manifest

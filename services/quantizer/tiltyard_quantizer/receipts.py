@@ -1,6 +1,7 @@
 """What lets a killed job resume: a receipt beside each finished shard, until all are done."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 
 from tiltyard_chassis.store import Store
@@ -15,8 +16,11 @@ class Receipts:
         self._folder = folder
         self._mine = f"{folder}/{RECEIPTS}/{fingerprint}"
 
-    def recover(self) -> dict[str, Receipt]:
-        """The shards that an earlier run of the same work finished. Other work's are deleted."""
+    def recover(self, planned: Collection[str]) -> dict[str, Receipt]:
+        """The shards that an earlier run of the same work finished. Other work's are deleted.
+
+        A planned file with no receipt stays: another worker may have just finished the artifact.
+        """
         sizes = dict(self._store.files(self._folder))
         found: dict[str, Receipt] = {}
         for key in sizes:
@@ -29,7 +33,9 @@ class Receipts:
                         found[shard] = receipt
         if sizes:
             self._store.abort_uploads(self._folder)
-            if not found:
+            ours = {f"{self._folder}/{name}" for name in planned}
+            left = {key for key, _ in self._store.files(self._folder)} - ours
+            if not found and any(not key.startswith(self._mine) for key in left):
                 self._store.delete(self._folder)
         return found
 

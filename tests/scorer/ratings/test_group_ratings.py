@@ -56,3 +56,7 @@ def test_a_model_that_is_gone_keeps_its_interval_until_it_gets_a_vote():
     after = rate(GROWN | {("d", "c"): (9000, 1000, 0, 0)}, battling="d", before=before, gone="abc")
     assert after["a"].standard_error == before["a"].standard_error
     assert after["c"].standard_error < before["c"].standard_error
+
+
+def test_the_last_model_standing_still_has_an_interval():
+    assert rate(FOUNDED, battling="a")["a"].standard_error == pytest.approx(5.6, abs=0.1)

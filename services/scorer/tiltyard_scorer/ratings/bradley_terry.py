@@ -40,7 +40,9 @@ class Fit:
         self._none = np.zeros(len(self.models))
         self._strengths = np.zeros(len(self.models))
         if self.core.any():
-            self._fit_core(counts, weights if weights[self.core].any() else self.battles)
+            # Against a field of itself alone, a model would seem to be known exactly.
+            among_others = np.count_nonzero(weights[self.core]) > 1
+            self._fit_core(counts, weights if among_others else self.battles)
         if not self.core.all():
             self._fit_others(counts, component)
         self.ratings: Floats = BASE + POINTS * self._strengths

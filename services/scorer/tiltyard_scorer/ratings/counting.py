@@ -48,7 +48,7 @@ class Counting:
         return Partition(Topic.BATTLES, 0) in self._shares
 
     def assign(self, partitions: Collection[Partition]) -> None:
-        self._shares = {each: self._shares.get(each) or _Share() for each in partitions}
+        self._shares = {each: self._shares.get(each) or _Share() for each in sorted(partitions)}
 
     async def take(self, messages: Sequence[Message]) -> None:
         """Once it returns, the messages may be committed."""

@@ -38,7 +38,10 @@ class PublishedTallies:
         if not number.isdecimal():
             return
         if isinstance(event.data, StraysSentHome):
-            self.strays_sent[int(number)] = event.data.offset
+            # A stale worker may write a lower one last.
+            self.strays_sent[int(number)] = max(
+                event.data.offset, self.strays_sent.get(int(number), 0)
+            )
         elif isinstance(event.data, Tallied):
             self.rows[junior][int(number)] = event.data
             self.unchecked.add((junior, int(number)))

@@ -1,0 +1,39 @@
+"""`python -m tests.simulation FIRST [LAST]`: runs the seeds, and prints how to repeat a failure."""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from tests.simulation.scenario import tell
+from tests.simulation.world import GuaranteeBrokenError, save_models
+from tests.support.latency_curves import run_virtually
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int, nargs="?")
+    arguments, failed = parser.parse_args(), 0
+    seeds = range(arguments.first, (arguments.last or arguments.first) + 1)
+    # A killed process's tasks end with errors that nobody is left to read.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as folder:
+        models = save_models(folder)
+        for seed in seeds:
+            try:
+                run_virtually(tell(models, seed))
+            except GuaranteeBrokenError as error:
+                failed += 1
+                print(
+                    f"Seed {seed}: {error}\nRepeat it: python -m tests.simulation {seed}",
+                    flush=True,
+                )
+    print(f"{len(seeds) - failed} of {len(seeds)} seeds passed.")
+    sys.exit(1 if failed else 0)
+
+
+main()

@@ -1,0 +1,283 @@
+"""One seed's story: people submit, vote and give orders through a storm, then all is checked."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import suppress
+from itertools import count
+
+from tests.simulation.outside import Engine
+from tests.simulation.process import Faults
+from tests.simulation.world import SERVICES, GuaranteeBrokenError, open_world
+from tiltyard_chassis.bus import Outgoing, home, partitions_of
+from tiltyard_chassis.errors import TiltyardError
+from tiltyard_chassis.groups import GROUPS, lags
+from tiltyard_chassis.naming import artifact_folder, wanted_names
+from tiltyard_chassis.tasks import task_group
+from tiltyard_gateway.access import Caller
+from tiltyard_gateway.actions import OPTIONS, act, ask
+from tiltyard_gateway.arena import experiments
+from tiltyard_schemas import (
+    Allocated,
+    BattleJudged,
+    DeadLettered,
+    Paused,
+    RecordChanged,
+    Resumed,
+    SubmissionCreated,
+    SubmissionSpec,
+    Topic,
+)
+from tiltyard_schemas.arena import ExperimentPlan
+from tiltyard_schemas.fold.records import record_of
+
+STORM_SECONDS = 45
+SERVING_GPUS = 3
+OPERATOR = Caller(None, "operator")
+ORDERS = [
+    ("deactivate", {}),
+    ("reactivate", {}),
+    ("teardown", {}),
+    ("teardown", {}),
+    ("rerun", {"stage": "profile"}),
+    ("rerun", {"stage": "safety"}),
+    ("scale", {"min_replicas": 1, "max_replicas": 2}),
+    ("promote", {"alias": "best"}),
+    ("redeploy", {}),
+]
+FAIR_FAILURES = ("no safetensors", "worker died", "It needs", "It names", "It cannot hold")
+
+
+def require(condition, complaint):
+    if not condition:
+        raise GuaranteeBrokenError(complaint)
+
+
+class Story:
+    def __init__(self, world, parts):
+        self.world, self.parts, self.context = world, parts, parts.context
+        self.random = world.random
+        self.submitted, self.held, self.votes = {}, {}, {}
+        """What was acknowledged: the truth that the installation is held to."""
+        self.garbage, self.numbers = 0, count()
+        world.each_step = self.check_step
+
+    async def storm(self):
+        world, draw = self.world, self.random
+        harsh = draw.choice([0.3, 1, 1, 3])
+        world.faults = Faults(
+            crash=0.004 * harsh,
+            freeze=draw.choice([0, 0.006]) * harsh,
+            error=0.01 * harsh,
+            duplicate=0.05,
+            delay=draw.choice([0.1, 0.4]),
+        )
+        deeds = [self.submit] * draw.randint(2, 4) + [self.order] * 7 + [self.vote] * 6
+        deeds += [self.protect, self.experiment, self.brake, self.litter, self.retry]
+        deeds += [self.kill_engine, self.redeploy_service, self.forbid]
+        async with task_group() as tasks:
+            for deed in deeds:
+                latest = STORM_SECONDS / 4 if deed == self.submit else STORM_SECONDS
+                tasks.create_task(self._after(draw.uniform(0, latest), deed))
+        world.faults = Faults()
+
+    async def _after(self, seconds, deed):
+        await asyncio.sleep(seconds)
+        with suppress(TiltyardError):
+            await deed()
+
+    def someone(self):
+        known = [each for each in self.context.view.state if each.id in self.submitted]
+        if not known:
+            raise TiltyardError("Nobody is there yet.", "")
+        return self.random.choice(known)
+
+    def produce(self, subject, data, **how):
+        """As a producer whose partitioner may be another's."""
+        event = self.context.event(subject, data, source="trainer", **how)
+        partition = self.random.choice(partitions_of(self.world.log, [data.topic]))
+        self.world.log.append([Outgoing(partition, None, event.encode(), event.time)])
+
+    async def submit(self):
+        name, kind = f"m{next(self.numbers)}", self.random.random()
+        spec = SubmissionSpec(model_repo=str(self.world.models / ("bad" if kind < 0.1 else "good")))
+        chats = [each for each, old in self.submitted.items() if not old.members]
+        if kind > 0.7 and len(chats) > 1:
+            spec = SubmissionSpec(submission_type="blend", members=chats[:2])
+        if self.random.random() < 0.5:
+            await self.parts.admissions.submit(OPERATOR, spec, name)
+        else:
+            self.produce(name, SubmissionCreated.of(spec))
+        self.submitted[name] = spec
+
+    async def order(self):
+        action, options = self.random.choice(ORDERS)
+        await act(self.context, OPERATOR, self.someone(), action, OPTIONS[action](**options))
+
+    async def protect(self):
+        submission = self.someone()
+        await act(self.context, OPERATOR, submission, "protect", OPTIONS["protect"]())
+        self.held[submission.id] = self.world.state.get(submission.id).controls.deactivation
+        await asyncio.sleep(self.random.uniform(0, STORM_SECONDS))
+        del self.held[submission.id]
+        await act(self.context, OPERATOR, submission, "release", OPTIONS["release"]())
+
+    async def experiment(self):
+        plan = ExperimentPlan(name="trial", arms=(self.someone().id, self.someone().id))
+        await experiments.create(self.context, OPERATOR, plan)
+        await experiments.advance(self.context, OPERATOR, "trial", "start")
+        await asyncio.sleep(self.random.uniform(0, 10))
+        await experiments.advance(self.context, OPERATOR, "trial", "end")
+
+    async def vote(self):
+        a, b = self.someone(), self.someone()
+        if a is not b and a.spec.group == b.spec.group:
+            for _ in range(3):
+                battle = f"b{next(self.numbers)}"
+                for _ in range(self.random.randint(1, 2)):
+                    winner = self.random.choice(["model_a", "model_a", "model_b", "tie"])
+                    self.produce(battle, BattleJudged(model_a=a.id, model_b=b.id, winner=winner))
+                self.votes[battle] = (a.id, b.id)
+
+    async def brake(self):
+        await ask(self.context, OPERATOR, "installation", Paused(), "")
+        await asyncio.sleep(self.random.uniform(0, 8))
+        await ask(self.context, OPERATOR, "installation", Resumed(), "")
+
+    async def litter(self):
+        topic = self.random.choice([topic for topics in GROUPS.values() for topic in topics])
+        partition, now = home(self.world.log, topic, "x"), self.context.clock.now()
+        self.world.log.append([Outgoing(partition, b"x", b"\xff not JSON", now)])
+        self.garbage += 1
+
+    async def retry(self):
+        await self.parts.admissions.retry(OPERATOR, self.someone())
+
+    async def kill_engine(self):
+        if ours := [each for each in self.world.engines.values() if each.submission_id != "nobody"]:
+            self.random.choice(ours).dead = True
+
+    async def redeploy_service(self):
+        service = self.random.choice(SERVICES)
+        replicas = sum(each.service == service for each in self.world.processes)
+        await self.world.stop(service)
+        self.world.start(*[service] * max(replicas, 1))
+
+    async def forbid(self):
+        self.world.forbidden = self.random.random() < 0.3
+        await asyncio.sleep(self.random.uniform(0, 15))
+        self.world.forbidden = False
+
+    def check_step(self):
+        world = self.world
+        for name, deactivation in self.held.items():
+            controls = world.state.get(name).controls
+            retired = controls.deactivation not in (None, deactivation)
+            if controls.teardown or (retired and controls.deactivation.data.seen is not None):
+                world.complain(f"{name} was retired or torn down while it was protected")
+        for experiment in world.state.control.experiments.values():
+            arms = map(world.state.get, experiment.arms)
+            if experiment.status == "running" and any(arm.controls.teardown for arm in arms):
+                world.complain("a running experiment lost an arm")
+        engines = [each for each in world.engines.values() if each.submission_id != "nobody"]
+        serving = sum(each.terms.places for each in engines if each.terms.role == "serving")
+        if serving > SERVING_GPUS and not world.stale_workers:
+            world.complain(f"{serving} GPUs serve, and the budget is {SERVING_GPUS}")
+
+    def at_rest(self):
+        """One that waits for a GPU that others keep is at rest too, and so is whoever needs it."""
+        state = self.world.state
+        if any(state.get(name) is None for name in self.submitted):
+            return False
+
+        def waits(each):
+            if each.due("deploy") and each.facts("deploy").queued and not each.allocated:
+                return True
+            return each.due("deploy") and any(waits(state.get(name)) for name in each.needs)
+
+        live = state.live()
+        busy = any(not (record_of(each).settled or waits(each)) for each in live)
+        expiring = any(each.idle_since or each.failure or each.unhealthy for each in live)
+        return not busy and not expiring
+
+    async def rest(self):
+        world = self.world
+        while True:
+            await world.until(self.at_rest, 900)
+            before = (world.log.ends(), world.changes)
+            thawed = max(each.frozen_until for each in world.processes) - world.time
+            await asyncio.sleep(max(thawed, 0) + world.settings.sweep_seconds + 8)
+            if (world.log.ends(), world.changes) == before:
+                return
+            require(world.time < 3000, "It never comes to rest.")
+
+    async def check_rest(self):
+        world, view = self.world, self.context.view
+        await view.catch_up()
+        for name, spec in self.submitted.items():
+            submission = world.state.get(name)
+            require(submission.spec == spec, f"{name} has another spec")
+            for _, facts in submission.every_run():
+                cause = getattr(facts.outcome and facts.outcome.data, "cause", FAIR_FAILURES[0])
+                require(any(each in cause for each in FAIR_FAILURES), f"{name} failed: {cause}")
+            published = world.of_type(RecordChanged, name)[-1].data
+            record = view.record(view.state.get(name))
+            require(dict(record).items() <= dict(published).items(), f"{name}'s record is stale")
+        live = world.state.live()
+        free = SERVING_GPUS - sum(a.terms.places for each in live for a in each.allocated)
+        waiting = [each.id for each in live if each.status == "pending"]
+        require(not waiting or free <= 0, f"{waiting} wait, and {free} GPUs are free")
+        wanted = {n for e in live if e.serving for n in wanted_names(world.installation, e)}
+        require(set(world.engines) == wanted | {"stranger"}, f"{set(world.engines)} != {wanted}")
+        require(all(map(world.answers, wanted)), "a serving engine does not answer")
+        folders = {key.rpartition("/")[0] for key in world.files} - {f"{world.installation}/who"}
+        kept = {artifact_folder(world.installation, each.id) for each in live if each.artifact}
+        require(folders == kept, f"the store has {folders}, and should have {kept}")
+        require(f"{world.installation}/who/knows" in world.files, "an unknown folder was deleted")
+        battles = Counter(name for pair in self.votes.values() for name in pair)
+        counted = {name: rating.num_battles for name, rating in view.ratings.items()}
+        require(counted == battles, f"{counted} battles are counted, and {battles} were fought")
+        letters = {event.id for event in world.of_type(DeadLettered)}
+        require(len(letters) == self.garbage, f"{letters} for {self.garbage} bad records")
+        behind = [each for each in await lags(self.context.bus) if each.lag]
+        require(not behind, f"at rest, {behind}")
+
+    async def check_replay(self):
+        world = self.world
+        await world.stop()
+        before = (world.log.ends(), world.changes)
+        world.log.offsets.clear()
+        world.start(*SERVICES)
+        await asyncio.sleep(world.settings.sweep_seconds + 8)
+        grown = [each for each, end in world.log.ends().items() if end != before[0][each]]
+        new = [json.loads(world.log.records[each][-1].value)["type"] for each in grown]
+        require(not new and world.changes == before[1], f"a replay had effects: {new}")
+        require(not any(each.lag for each in await lags(self.context.bus)), "a replay never ended")
+
+
+async def tell(models, seed):
+    """Raises GuaranteeBrokenError. Returns what happened, which the seed alone decides."""
+    gpu = {"gpu": "Sim", "memory_gb": 80, "serving_gpus": SERVING_GPUS, "profiling_gpus": 1}
+    settings = {
+        "hardware": {"gpu": gpu},
+        "grace_seconds": 12,
+        "short_grace_seconds": 3,
+        "failed_seconds": 25,
+        "retirement_keep_top": 1,
+        "retirement_min_battles": 3,
+        "retirement_max_battles": 6,
+        "retirement_reprieve_seconds": 5,
+    }
+    async with open_world(models, seed, **settings) as world, world.gateway_parts() as parts:
+        world.start(*world.random.sample(SERVICES, 2))
+        terms = Allocated(deployment="stranger", hardware_class="gpu", context_length=1)
+        world.engines["stranger"] = Engine(world.installation, "nobody", terms, 0, 0)
+        world.put_file(f"{world.installation}/who/knows", b"")
+        story = Story(world, parts)
+        await story.storm()
+        await story.rest()
+        await story.check_rest()
+        if seed % 4 == 0:
+            await story.check_replay()
+    told = (event for event in world.events if event.data.topic is not Topic.PROGRESS)
+    return [(event.time, event.subject, event.data.event_type) for event in told]

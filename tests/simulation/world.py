@@ -1,0 +1,246 @@
+"""An installation of the real services on a virtual clock, watched for broken guarantees."""
+
+import asyncio
+import logging
+import traceback
+from contextlib import ExitStack, asynccontextmanager
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+import httpx
+import structlog
+
+from tests.simulation.engines import VirtualChat, lenient_judge
+from tests.simulation.outside import Log
+from tests.simulation.process import Faults, Process
+from tests.support.engines import save_tiny_llama
+from tiltyard_chassis.follower import event_at_home
+from tiltyard_chassis.naming import artifact_folder, wanted_names
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.tasks import cancel
+from tiltyard_chassis.wiring import following
+from tiltyard_gateway.app import open_app
+from tiltyard_gateway.parts import open_parts
+from tiltyard_schemas import TornDown, decode
+from tiltyard_schemas.fold.records import record_of
+from tiltyard_schemas.fold.state import State
+from tiltyard_scorer.safety.probes import built_in_probes
+
+SERVICES = ("quantizer", "deployer", "stress", "scorer", "reaper")
+SETTINGS = {
+    "hardware": {"gpu": {"gpu": "Sim", "memory_gb": 80, "price_per_gpu_hour": 2}},
+    "quantize_device": "cpu",
+    "check_requests": 2,
+    "profile_batches": (1, 2),
+    "profile_samples": 2,
+    "safety_min_samples": 2,
+    "safety_max_samples": 2,
+    "rating_interval_seconds": 5,
+    "sweep_seconds": 20,
+    "shutdown_seconds": 10,
+    "requests_per_second": None,
+}
+_decode, _probes = lru_cache(maxsize=4096)(decode), lru_cache(built_in_probes)
+_STAND_INS = {
+    **{f"tiltyard_{m}.Chat": VirtualChat for m in ("stress.stages", "scorer.safety.stage")},
+    "tiltyard_gateway.parts.Chat": VirtualChat,
+    "tiltyard_scorer.safety.stage.operators_judge": lenient_judge,
+    # These only save time: every process would parse the same bytes again.
+    "tiltyard_scorer.safety.stage.built_in_probes": _probes,
+    "tiltyard_reaper.gauges.EVERY_SECONDS": 30,
+    **{f"tiltyard_chassis.{m}.decode": _decode for m in ("view", "follower", "intake")},
+}
+
+
+def save_models(root):
+    """`good` is a whole Llama of a few kilobytes. `bad` has no weights."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    save_tiny_llama(Path(root, "good"), **sizes)
+    Path(root, "bad").mkdir(exist_ok=True)
+    return Path(root)
+
+
+class GuaranteeBrokenError(AssertionError):
+    pass
+
+
+class World:
+    def __init__(self, models, seed, settings):
+        self.models, self.random = models, Random(seed)
+        self.settings = Settings(**SETTINGS | {"local_roots": [models]} | settings)
+        self.log, self.files, self.engines = Log(), {}, {}
+        self.log.on_append = self._appended
+        self.state = State()
+        """Folded at the moment of each append, so it is never behind."""
+        self.events, self.complaints, self.processes = [], [], []
+        self.faults, self.forbidden, self.stale_workers = Faults(), False, False
+        self.changes = 0
+        """Counts what is created or deleted in the store and the cluster."""
+        self.each_step = lambda: None
+        self._accepted = {}
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def time(self):
+        return self._loop.time()
+
+    @property
+    def installation(self):
+        return self.state.control.installation
+
+    def complain(self, text, error=None):
+        trace = "".join(traceback.format_exception(error)) if error else ""
+        self.complaints.append(f"At {self.time:.2f} s, {text}\n{trace}".strip())
+
+    def check(self):
+        if self.complaints:
+            raise GuaranteeBrokenError(self.complaints[0])
+
+    def start(self, *services):
+        self.processes += [Process(self, service).start() for service in services]
+
+    async def stop(self, *services):
+        """As SIGTERM. With no service named, all."""
+        leaving = [each for each in self.processes if each.service in (services or SERVICES)]
+        self.processes = [each for each in self.processes if each not in leaving]
+        await cancel([each.task for each in leaving])
+
+    def on_death(self, process):
+        def replace():
+            if process in self.processes:
+                self.processes.remove(process)
+                self.start(process.service)
+
+        self._loop.call_later(self.random.uniform(0.1, 6), replace)
+
+    async def until(self, condition, seconds=600):
+        give_up = self.time + seconds
+        while not condition():
+            self.check()
+            if self.time > give_up:
+                statuses = {each.id: record_of(each).stages[-1:] for each in self.state.live()}
+                raise GuaranteeBrokenError(f"Still waiting after {seconds} s: {statuses}")
+            await asyncio.sleep(1)
+        self.check()
+
+    def settled(self):
+        return all(record_of(each).settled for each in self.state.live())
+
+    def of_type(self, kind, subject=None):
+        return [e for e in self.events if isinstance(e.data, kind) and subject in (None, e.subject)]
+
+    def _appended(self, message):
+        if (event := event_at_home(self.log, message)) is None:
+            return
+        self.events.append(event)
+        for name in self.state.apply(event):
+            if self.state.control.controls[name].teardown:
+                self._accepted.setdefault(name, self.time)
+        if isinstance(event.data, TornDown):
+            self._check_gone(event.subject)
+        self.each_step()
+
+    def _check_gone(self, name):
+        """What a stale worker makes after the teardown was accepted is left to the sweep."""
+        made = [each.created for each in self.engines.values() if each.submission_id == name]
+        made += [self.files[key][1] for key in self.under(artifact_folder(self.installation, name))]
+        if any(time <= self._accepted[name] for time in made):
+            self.complain(f"{name} is torndown, and its resources are still there")
+
+    def under(self, folder):
+        return sorted(key for key in self.files if key.startswith(f"{folder}/"))
+
+    def put_file(self, key, data):
+        self.files[key] = (bytes(data), self.time)
+        self.changes += 1
+
+    def delete_files(self, process, folder):
+        keys = self.under(folder)
+        owners = [e for e in self.state if artifact_folder(self.installation, e.id) == folder]
+        if process.service == "reaper" and not (owners and owners[0].controls.teardown):
+            self.complain(f"the reaper deleted {folder}, whose teardown was not accepted")
+        if keys and owners and owners[0].artifact and not owners[0].controls.teardown:
+            self.complain(f"the {process.service} deleted the artifact of {owners[0].id}")
+        for key in keys:
+            del self.files[key]
+            self.changes += 1
+
+    def answers(self, name):
+        engine = self.engines.get(name)
+        return engine and not (engine.dead or engine.deleting) and self.time >= engine.ready_at
+
+    def put_engine(self, name, engine):
+        self.engines[name] = engine
+        self.changes += 1
+        self.each_step()
+
+    def delete_engine(self, name):
+        engine = self.engines.get(name)
+        if engine is None or engine.deleting:
+            return
+        owner = self.state.get(engine.submission_id)
+        if owner is None or name in wanted_names(self.installation, owner):
+            self.complain(f"the deployment {name} was deleted, though it is wanted or unknown")
+        engine.deleting = True
+        self.changes += 1
+        self._loop.call_later(self.random.uniform(0, 4), self.engines.pop, name)
+
+    @asynccontextmanager
+    async def gateway_parts(self):
+        context = Process(self, "gateway").context
+        async with following(context), open_parts(context) as parts:
+            yield parts
+
+    @asynccontextmanager
+    async def gateway(self, token=None):
+        """An HTTP client of a new replica of the real gateway. `context` is that replica's."""
+        context = Process(self, "gateway").context
+        async with following(context), open_app(context) as app:
+            headers = {"Authorization": f"Bearer {token}"} if token else {}
+            transport = httpx.ASGITransport(app)
+            async with httpx.AsyncClient(
+                transport=transport, base_url="http://localhost", headers=headers
+            ) as http:
+                http.context, http.app = context, app
+                yield http
+
+
+class _OrderedTask(asyncio.Task):
+    """Sets of tasks must iterate alike in every run of a seed."""
+
+    def __init__(self, number, coroutine, **options):
+        self.number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self):
+        return self.number
+
+
+@asynccontextmanager
+async def open_world(models, seed=0, services=SERVICES, **settings):
+    """To be entered on the virtual loop."""
+    numbers, loop = count(), asyncio.get_running_loop()
+    loop.set_task_factory(lambda loop, coro, **o: _OrderedTask(next(numbers), coro, loop=loop, **o))
+    world = World(models, seed, settings)
+
+    def report_bugs(_, __, line):
+        if line.get("exc_info"):
+            world.complain(f"{line['event']}\n{traceback.format_exc()}")
+        raise structlog.DropEvent
+
+    with ExitStack() as stack:
+        for target, stand_in in _STAND_INS.items():
+            stack.enter_context(patch(target, stand_in))
+        stack.callback(structlog.configure, **structlog.get_config())
+        errors_only = structlog.make_filtering_bound_logger(logging.ERROR)
+        structlog.configure(processors=[report_bugs], wrapper_class=errors_only)
+        world.start(*services)
+        try:
+            yield world
+            world.check()
+        finally:
+            world.faults = Faults()
+            await world.stop()
