@@ -37,7 +37,7 @@ class Backlog:
         """The end of the finished prefix. A cancelled job is unfinished."""
         for offset in sorted(self.jobs):
             if not all(job.done() and not job.cancelled() for job in self.jobs[offset]):
-                return offset
+                return min(offset, self.read)
             del self.jobs[offset]
         return self.read
 
@@ -118,6 +118,9 @@ class Worker:
         }
         for partition in self._backlogs.keys() - assignment:
             del self._backlogs[partition]
+        for backlog in self._backlogs.values():
+            # Another replica may have had the partition in between, and committed more.
+            backlog.read = backlog.committed = 0
         lost = [job for job in self._jobs.values() if job not in staying]
 
         if self._leads and Partition(self._leads, 0) in assignment:

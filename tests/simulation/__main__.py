@@ -1,6 +1,7 @@
 """`python -m tests.simulation FIRST [LAST]`: runs the seeds, and prints how to repeat a failure."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ def main():
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         models = save_models(folder)
+        gc.freeze()
+        gc.set_threshold(20_000)
         for seed in seeds:
             try:
                 run_virtually(tell(models, seed))

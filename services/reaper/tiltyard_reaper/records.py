@@ -10,6 +10,7 @@ from tiltyard_chassis.bus import Message
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.follower import Follower
 from tiltyard_chassis.tasks import alongside
+from tiltyard_chassis.view import Changes
 from tiltyard_schemas.envelope import MAX_EVENT_BYTES
 from tiltyard_schemas.record import RecordChanged
 from tiltyard_schemas.topics import Topic
@@ -30,19 +31,21 @@ class Records:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._published: dict[str, Published] = {}
+        self._changes = Changes()
         self._follower = Follower(context.bus, [Topic.RECORDS], self._take)
 
     async def run(self) -> None:
         context = self._context
         async with alongside(self._follower.run()):
-            with context.view.changes() as changes:
-                changed = {submission.id for submission in context.view.state}
+            with context.view.watching(self._changes.add):
+                await context.patiently(self._follower.catch_up)
+                changed = await self._changes.next(0) | {each.id for each in context.view.state}
                 while True:
                     ids = sorted(changed)
                     for start in range(0, len(ids), BATCH):
                         await context.patiently(partial(self._publish, ids[start : start + BATCH]))
                     await context.clock.sleep(PAUSE_SECONDS)
-                    changed = await changes.next()
+                    changed = await self._changes.next()
 
     async def _publish(self, ids: Iterable[str]) -> None:
         context, events = self._context, []
@@ -67,7 +70,11 @@ class Records:
             data = event["data"]
             sequence = int(data.pop("sequence"))
             del data["status_changed"]
-            self._published[event["subject"]] = Published(_digest(data), sequence, data["status"])
+            last = self._published.get(subject := event["subject"])
+            sequence = max(sequence, last.sequence if last else 0)
+            self._published[subject] = Published(_digest(data), sequence, data["status"])
+            # A reaper that had lost the lead may have written this, late.
+            self._changes.add({subject})
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return
 

@@ -52,4 +52,4 @@ async def _repeat(context: Context, work: Callable[[], Awaitable[None]]) -> None
         began = clock.monotonic()
         await context.patiently(work)
         took = clock.monotonic() - began
-        await clock.sleep(min(max(interval, REST * took), 10 * interval))
+        await clock.sleep(min(max(interval, REST * took), 5 * interval))
