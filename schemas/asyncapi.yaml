@@ -129,6 +129,8 @@ channels:
     address: tiltyard.tallies
     description: 'Each partition''s counts of votes. Retention: compacted.'
     messages:
+      StraysSentHome.v1:
+        $ref: '#/components/messages/StraysSentHome.v1'
       Tallied.v1:
         $ref: '#/components/messages/Tallied.v1'
   ratings:
@@ -163,6 +165,8 @@ channels:
     messages:
       DeadLettered.v1:
         $ref: '#/components/messages/DeadLettered.v1'
+      Redriven.v1:
+        $ref: '#/components/messages/Redriven.v1'
 components:
   messages:
     AliasRemovalRequested.v1:
@@ -315,6 +319,11 @@ components:
       summary: Starts the serving deployment anew, on the engine image that is configured now.
       payload:
         $ref: ./json/RedeployRequested.v1.json
+    Redriven.v1:
+      name: tiltyard.Redriven.v1
+      summary: A refused record was sent to its topic again. The subject is the dead letter's id.
+      payload:
+        $ref: ./json/Redriven.v1.json
     ReleaseRequested.v1:
       name: tiltyard.ReleaseRequested.v1
       summary: Removes an operator's hold.
@@ -375,6 +384,11 @@ components:
       summary: A worker began, or began again, on a stage.
       payload:
         $ref: ./json/StageStarted.v1.json
+    StraysSentHome.v1:
+      name: tiltyard.StraysSentHome.v1
+      summary: Keeps a replay from sending strays again. The subject is a partition of `battles`.
+      payload:
+        $ref: ./json/StraysSentHome.v1.json
     StressCheckFailed.v1:
       name: tiltyard.StressCheckFailed.v1
       summary: No round passed. The submission is `failed`.

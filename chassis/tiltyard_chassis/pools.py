@@ -56,4 +56,5 @@ def waiters(submissions: Iterable[Submission]) -> list[Waiter]:
         if (queued := submission.facts(stage).queued)
         and not submission.facts(stage).started
         and submission.due(stage)
+        and not any(each.terms.role == queued.data.role for each in submission.allocated)
     ]

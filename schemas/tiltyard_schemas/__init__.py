@@ -33,7 +33,7 @@ from tiltyard_schemas.events.deploy import (
 )
 from tiltyard_schemas.events.operations import DeadLettered, Logged, Redriven
 from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized, ShardWritten
-from tiltyard_schemas.events.ratings import Rated, Unrated
+from tiltyard_schemas.events.ratings import Rated, RetirementAdvised, Unrated
 from tiltyard_schemas.events.safety import SafetyFailed, SafetySampled, SafetyScored
 from tiltyard_schemas.events.stages import StageInterrupted, StageStarted
 from tiltyard_schemas.events.stress import (
@@ -92,6 +92,7 @@ __all__ = [
     "ReleaseRequested",
     "RerunRequested",
     "Resumed",
+    "RetirementAdvised",
     "RollbackRequested",
     "SafetyFailed",
     "SafetySampled",

@@ -238,6 +238,7 @@ class MemoryCluster:
 
     async def deployments(self, installation):
         await self.process.look()
+        await self.process.delay()
         mine = [name for name, each in self.engines.items() if each.installation == installation]
         listed = [self._observed(name) for name in mine]
         await self.process.delay()

@@ -34,6 +34,8 @@ class _Share:
     offset: int = 0
     whole: bool = False
     """Whether it has been read to the end since it was assigned. Until then none is published."""
+    behind_at: int | None = None
+    """Its offset at the last look, if that was short of the partition's end."""
 
 
 class Counting:
@@ -70,6 +72,7 @@ class Counting:
         """Makes the published counts of its partitions what they should be."""
         async with self._turn:
             await self._restore()
+            await self._unstick()
             await self._published.catch_up()
             for junior, number in self._published.unchecked:
                 if share := self._shares.get(Partition(Topic.BATTLES, number)):
@@ -110,6 +113,15 @@ class Counting:
             share.tally.changed.update(
                 junior for junior, rows in self._published.rows.items() if partition.number in rows
             )
+
+    async def _unstick(self) -> None:
+        """A partition may go to another worker and come back unnoticed. What that one committed
+        is then never delivered here."""
+        ends = await self._context.bus.end_offsets([Topic.BATTLES])
+        stuck = (each for each, share in self._shares.items() if share.offset == share.behind_at)
+        await self._read({partition: ends[partition] for partition in stuck})
+        for partition, share in self._shares.items():
+            share.behind_at = share.offset if share.offset < ends[partition] else None
 
     async def _read(self, ends: Mapping[Partition, int]) -> None:
         shares = {

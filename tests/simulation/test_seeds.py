@@ -1,0 +1,128 @@
+import asyncio
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tests.simulation.scenario import tell
+from tests.simulation.world import GuaranteeBrokenError
+from tests.support.environments import ROOT
+from tests.support.latency_curves import run_virtually
+from tiltyard_chassis import worker
+from tiltyard_reaper.removal import Removal
+from tiltyard_schemas import TeardownRequested
+from tiltyard_schemas.fold.control import Control
+from tiltyard_scorer.ratings import tally
+
+
+def run_seeds(count):
+    cores = min(os.cpu_count() or 1, 10)
+    edges = [count * share // cores for share in range(cores + 1)]
+
+    def run(share):
+        seeds = (str(edges[share]), str(edges[share + 1] - 1))
+        command = [sys.executable, "-m", "tests.simulation", *seeds]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(cores) as pool:
+        for done in pool.map(run, range(cores)):
+            assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+
+
+def test_500_seeds_keep_every_guarantee():
+    run_seeds(500)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3 * 3600)
+def test_20_000_seeds_keep_every_guarantee():
+    run_seeds(20_000)
+
+
+def test_a_seed_repeats_itself_in_another_process(tmp_path):
+    program = (
+        "import hashlib, sys\n"
+        "from tests.simulation.scenario import tell\n"
+        "from tests.simulation.world import save_models\n"
+        "from tests.support.latency_curves import run_virtually\n"
+        "models = save_models(sys.argv[1])\n"
+        "told = [run_virtually(tell(models, seed)) for seed in range(8)]\n"
+        "print(sum(map(len, told)), hashlib.sha256(repr(told).encode()).hexdigest())"
+    )
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", program, tmp_path / salt],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONHASHSEED": salt},
+        )
+        for salt in "12"
+    )
+    assert first == second
+    assert int(first.split()[0]) > 500
+
+
+def commit_before_publishing(monkeypatch):
+    monkeypatch.setattr(worker.Backlog, "finished", lambda backlog: backlog.read)
+
+
+def torndown_without_looking(monkeypatch):
+    clear = Removal._clear_cluster
+
+    async def take_it_for_gone(removal):
+        (left := await clear(removal)).clear()
+        return left
+
+    monkeypatch.setattr(Removal, "_clear_cluster", take_it_for_gone)
+
+
+def ignore_a_hold(monkeypatch):
+    request = Control._request
+
+    def heedless(control, event):
+        if isinstance(event.data, TeardownRequested):
+            control.controls[event.subject].holds.clear()
+        request(control, event)
+
+    monkeypatch.setattr(Control, "_request", heedless)
+
+
+def count_a_duplicate_vote(monkeypatch):
+    monkeypatch.setattr(tally._Digests, "add", lambda _, digests: list(range(len(digests))))
+
+
+def delete_before_catching_up(monkeypatch):
+    create = Removal.__init__
+
+    def hasty(removal, context):
+        view = copy(context.view)
+        view.catch_up = partial(asyncio.sleep, 0)
+        create(removal, replace(context, view=view))
+
+    monkeypatch.setattr(Removal, "__init__", hasty)
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_as"),
+    [
+        (commit_before_publishing, "Still waiting"),
+        (torndown_without_looking, "resources are still there"),
+        (ignore_a_hold, "while it was protected"),
+        (count_a_duplicate_vote, "battles are counted"),
+        (delete_before_catching_up, "though it is wanted"),
+    ],
+)
+def test_a_planted_fault_is_caught(models, monkeypatch, plant, caught_as):
+    plant(monkeypatch)
+    for seed in range(500):
+        try:
+            run_virtually(tell(models, seed))
+        except GuaranteeBrokenError as error:
+            if caught_as in str(error):
+                print(f"Seed {seed} caught it.")
+                return
+    pytest.fail("No seed caught it.")
