@@ -12,6 +12,7 @@ import socket
 import subprocess
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,9 @@ class Kafka:
     address: str
     producer: tuple[str, ...]
     """The command that starts Apache's console producer against this broker."""
+    log: Callable[[], str]
+    restart: Callable[[], None] | None = None
+    """Kills the broker, and starts it again on the same data."""
 
     @property
     def url(self):
@@ -103,47 +107,55 @@ def in_docker():
         yield Kafka(
             f"127.0.0.1:{port}",
             (*inside, "kafka-console-producer", "--bootstrap-server", "localhost:9092"),
+            lambda: container.get_logs()[0].decode(errors="replace"),
         )
 
 
 @contextmanager
-def on_java(folder):
+def on_java(folder, another_listener=None, more_properties=None, formatting=()):
     """One KRaft node, broker and controller at once, with its data and log in `folder`."""
     java = [*JAVA, "-cp", f"{install()}/*"]
     port, controller_port = free_ports(2)
     address, controller = f"127.0.0.1:{port}", f"127.0.0.1:{controller_port}"
+    listeners = f"PLAINTEXT://{address},CONTROLLER://{controller}"
+    listeners += f",{another_listener}" if another_listener else ""
     properties = TUNING | {
         "process.roles": "broker,controller",
         "node.id": 1,
         "controller.quorum.bootstrap.servers": controller,
         "controller.listener.names": "CONTROLLER",
-        "listeners": f"PLAINTEXT://{address},CONTROLLER://{controller}",
-        "advertised.listeners": f"PLAINTEXT://{address},CONTROLLER://{controller}",
+        "listeners": listeners,
+        "advertised.listeners": listeners,
         "log.dirs": folder / "data",
         # A starved machine must not make the only broker look dead to its own controller.
         "broker.session.timeout.ms": 120_000,
+        **(more_properties or {}),
     }
     config, log = folder / "server.properties", folder / "server.log"
     config.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
     cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
     storage = ["kafka.tools.StorageTool", "format", "--standalone", f"--cluster-id={cluster_id}"]
-    with log.open("w") as output:
-        to_log = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
-        if subprocess.run([*java, *storage, "-c", config], **to_log).returncode:
-            raise RuntimeError(f"Kafka's storage was not formatted:\n{log.read_text()[-3000:]}")
-        server = subprocess.Popen(
-            [*java, "-Xmx384m", "-Dlog4j2.level=INFO", "kafka.Kafka", config], **to_log
-        )
-    try:
+    done = subprocess.run([*java, *storage, *formatting, "-c", config], capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"Kafka's storage was not formatted:\n{done.stdout + done.stderr}")
+    running = ExitStack()
+
+    def restart():
+        running.close()
+        command = [*java, "-Xmx384m", "-Dlog4j2.level=INFO", "kafka.Kafka", config]
+        with log.open("w") as output:
+            server = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        running.callback(server.wait)
+        running.callback(server.kill)
         wait_until_started(server, log)
+
+    with running:
+        restart()
         producer = "org.apache.kafka.tools.ConsoleProducer"
-        yield Kafka(
-            address, (*java, "-Dfile.encoding=UTF-8", producer, "--bootstrap-server", address)
-        )
-    finally:
-        # Its data is thrown away, so an orderly shutdown would only cost seconds.
-        server.kill()
-        server.wait()
+        command = (*java, "-Dfile.encoding=UTF-8", producer, "--bootstrap-server", address)
+        yield Kafka(address, command, lambda: log.read_text(errors="replace"), restart)
 
 
 def install():

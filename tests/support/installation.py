@@ -1,0 +1,190 @@
+"""Real services, each a process of its own, on any bus, store and cluster."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.engines import save_tiny_llama
+from tests.support.kafka import free_ports
+from tiltyard import Client, TiltyardError
+from tiltyard.services import PORTS
+from tiltyard_chassis.bus import open_bus
+from tiltyard_chassis.cluster.local import LocalCluster
+from tiltyard_chassis.follower import event_at_home, scan_all
+from tiltyard_chassis.settings import load_settings
+from tiltyard_chassis.wiring import store_of
+
+BRIEF = {
+    "preset": "small",
+    "check_requests": 2,
+    "profile_batches": "1",
+    "profile_samples": 2,
+    "safety_min_samples": 2,
+    "safety_max_samples": 2,
+    "probe_seconds": 0.5,
+    "sweep_seconds": 2,
+    "shutdown_seconds": 5,
+    "rating_interval_seconds": 0.3,
+    "kafka_session_seconds": 4,
+    "partitions": 3,
+}
+LIMITS = {"max_input_tokens": 32, "max_output_tokens": 8, "best_of": 2, "stopping_words": []}
+
+
+def eventually(look, seconds=120, pause=0.1):
+    """What `look` gives, once that is true."""
+    give_up, found = time.monotonic() + seconds, None
+    while time.monotonic() < give_up:
+        with suppress(TiltyardError, httpx.HTTPError):
+            if found := look():
+                return found
+        time.sleep(pause)
+    raise AssertionError(f"Not within {seconds} s; it last gave {found!r}.")
+
+
+def cloud_event(kind, subject, **data):
+    fields = {"specversion": "1.0", "id": uuid.uuid4().hex, "source": "trainer", "subject": subject}
+    return json.dumps(fields | {"type": f"tiltyard.{kind}.v1", "data": data})
+
+
+def on_kafka(kafka):
+    return {"bus": kafka.url, "topic_prefix": f"t{uuid.uuid4().hex[:8]}."}
+
+
+class Installation:
+    def __init__(self, home, **settings):
+        self.home, self.processes, self.ports = Path(home), {}, {}
+        self.models = self.home / "models"
+        self.models.mkdir(parents=True, exist_ok=True)
+        (self.ports["gateway"],) = free_ports(1)
+        self.url = f"http://127.0.0.1:{self.ports['gateway']}"
+        self.given = BRIEF | {"home": home, "url": self.url, "local_roots": self.models} | settings
+        self.given["local_roots"] = str(self.given["local_roots"])
+        self.settings = load_settings(**self.given)
+        self.client = Client(self.url)
+        self.own_settings = {}
+        """By service."""
+
+    def variables(self, **more):
+        texts = {
+            f"TILTYARD_{name.upper()}": json.dumps(v) if isinstance(v, dict | list) else str(v)
+            for name, v in (self.given | more).items()
+        }
+        return os.environ | {"NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"} | texts
+
+    def start(self, *names, wait=True):
+        """A name such as `scorer-2` is another replica."""
+        for name in names or PORTS:
+            service = name.partition("-")[0]
+            port = self.ports.setdefault(name, free_ports(1)[0])
+            with (self.home / f"{name}.log").open("ab") as log:
+                self.processes[name] = subprocess.Popen(
+                    [sys.executable, "-m", "tiltyard", "run", service],
+                    env=self.variables(port=port, **self.own_settings.get(service, {})),
+                    stdout=log,
+                    stderr=log,
+                )
+        for name in (names or PORTS) if wait else ():
+            eventually(lambda name=name: self._ready(name))
+
+    def _ready(self, name):
+        assert self.processes[name].poll() is None, self.log(name)
+        return self.get(name, "/readyz").is_success
+
+    def get(self, name, path):
+        return httpx.get(f"http://127.0.0.1:{self.ports[name]}{path}", trust_env=False, timeout=30)
+
+    def metric(self, name, series):
+        lines = self.get(name, "/metrics").text.splitlines()
+        return next(
+            (float(e.rpartition(" ")[2]) for e in lines if e.startswith(f"{series} ")), None
+        )
+
+    def log(self, name):
+        return (self.home / f"{name}.log").read_text(errors="replace")
+
+    def stop(self, *names, how=signal.SIGTERM):
+        """Gives their exit codes."""
+        leaving = [self.processes.pop(name) for name in names or list(self.processes)]
+        for process in leaving:
+            process.send_signal(how)
+        return [process.wait(60) for process in leaving]
+
+    def kill(self, *names):
+        self.stop(*names, how=signal.SIGKILL)
+
+    def command(self, *arguments, code=0, **settings):
+        done = subprocess.run(
+            [sys.executable, "-m", "tiltyard", *map(str, arguments)],
+            env=self.variables(**settings),
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
+
+    def tiny(self, name="tiny", **options):
+        """The spec of a tiny model under this installation's root."""
+        folder = self.models / name
+        if not folder.exists():
+            save_tiny_llama(folder, **options)
+        return {"model_repo": str(folder), "generation_params": LIMITS}
+
+    def deploy(self, *names, until="measured"):
+        for seed, name in enumerate(names):
+            self.client.submit(self.tiny(name, seed=seed), name)
+        return [self.client.wait(name, until, timeout=120) for name in names]
+
+    def on_bus(self, work):
+        async def run():
+            async with open_bus(self.settings) as bus:
+                return await work(bus)
+
+        return asyncio.run(run())
+
+    def events(self, *topics):
+        async def read(bus):
+            found = [each async for batch in scan_all(bus, topics) for each in batch]
+            return [event for each in found if (event := event_at_home(bus, each))]
+
+        return self.on_bus(read)
+
+    def engines(self):
+        """The processes that serve a model from under this home, by deployment."""
+        found = {}
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if "--served-model-name" in words and any(str(self.home) in each for each in words):
+                found.setdefault(words[words.index("--served-model-name") + 1], []).append(process)
+        return found
+
+
+@contextmanager
+def installation(home, start=True, **settings):
+    site = Installation(home, **settings)
+    try:
+        if start:
+            site.start()
+        yield site
+    except BaseException:
+        for log in sorted(site.home.glob("*.log")):
+            print(f"--- {log.name}\n{log.read_text(errors='replace')[-2500:]}")
+        raise
+    finally:
+        if site.processes:
+            site.kill()
+        site.client.close()
+        if site.settings.cluster == "local":
+            LocalCluster(site.settings, store_of(site.settings)).stop_all()
