@@ -64,7 +64,7 @@ def test_records_from_apaches_console_producer_run_a_whole_life(site, kafka):
     requests = [cloud_event("DeactivationRequested", name) for name in created]
     kafka.console_produce(f"{prefix}control", requests, keyed=False)
     for name in created:
-        site.client.wait(name, "torndown", timeout=120)
+        site.wait(name, "torndown")
     assert not site.engines()
     assert not [path for path in (site.home / "store").rglob("*") if path.is_file()]
 
@@ -88,12 +88,12 @@ def test_a_job_outlasts_the_poll_interval_with_no_rebalance(site, kafka):
     assert lag(site, "quantizer") == 1
     assert rebalances() == before > 0
     pipe.write_text("The herald called the riders to the field.\n\n" * 50)
-    client.wait("slow", "measured", timeout=120)
+    site.wait("slow")
     starts = [e.data for e in site.events(Topic.RESULTS) if e.subject == "slow"]
     assert [e.start for e in starts if isinstance(e, StageStarted) and e.stage == "quantize"] == [1]
     eventually(lambda: lag(site, "quantizer") == 0)
     client.teardown("slow")
-    client.wait("slow", "torndown", timeout=60)
+    site.wait("slow", "torndown")
 
 
 def test_killing_any_service_ends_in_the_same_status_and_artifact(site):
@@ -118,7 +118,7 @@ def test_killing_any_service_ends_in_the_same_status_and_artifact(site):
         eventually(begun, pause=0.005)
         site.kill(service)
         site.start(service)
-        record = client.wait(name, "measured", timeout=120)
+        record = site.wait(name)
         assert record.status == calm.status == "deployed"
         folder = site.home / "store" / record.artifact.folder
         assert json.loads((folder / manifest).read_text())["files"] == files
@@ -144,7 +144,7 @@ def test_a_profile_that_gets_sigterm_three_times_finishes_and_repeats_no_level(s
         eventually(lambda done=levels(): levels() > done, pause=0.02)  # noqa: B008
         assert site.stop("stress") == [0]
         site.start("stress")
-    record = site.client.wait("p", "measured", timeout=120)
+    record = site.wait("p")
     results = [event.data for event in site.events(Topic.RESULTS) if event.subject == "p"]
     measured = [each.level for each in results if isinstance(each, ProfileLevelMeasured)]
     assert [level.batch_size for level in measured] == [1, 2, 3, 4, 5]

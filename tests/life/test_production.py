@@ -63,7 +63,7 @@ def test_a_killed_engine_shows_unhealthy_gets_no_battles_and_answers_again(site)
         client.chat("third", "Hello")
     assert refusal.value.code == 503
     away.rename(weights)
-    client.wait("third", "deployed", timeout=120)
+    site.wait("third", "deployed")
 
     site.engines()[record.deployment][0].kill()
 
@@ -89,8 +89,8 @@ def test_a_reward_model_is_a_submission_that_picks_and_is_held(site):
     reward = site.tiny("reward", labels=("good", "bad")) | {"submission_type": "reward"}
     site.client.submit(reward | {"reward_head": {"good": 1, "bad": -1}}, "judge")
     site.client.submit(site.tiny() | {"reward_model": "judge"}, "picky")
-    assert site.client.wait("picky", "measured", timeout=120).reward_model == "judge"
-    judge = site.client.wait("judge", "measured", timeout=120)
+    assert site.wait("picky").reward_model == "judge"
+    judge = site.wait("judge")
     assert (judge.holds, judge.safety) == (("submission:picky",), None)
     assert judge.latencies
     assert site.client.chat("picky", "Hello").model_output

@@ -42,3 +42,14 @@ def test_on_a_gpu_the_kernels_give_the_bytes_of_plain_torch():
 def test_the_kernels_compile_for_sm_90(tmp_path):
     built = run_python("-m", "tests.quantizer.gpu_checks", "sm_90", TRITON_CACHE_DIR=str(tmp_path))
     assert built.count("bytes of cubin") == 11
+
+
+def test_the_gpu_benchmark_needs_only_torch_and_triton():
+    program = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(('pydantic', 'xxhash', 'structlog', 'typer')))\n"
+        "from benchmarks.quantize_gpu import main\n"
+        "main()"
+    )
+    flags = ("--tiny", "--device", "cpu", "--threads", "1")
+    assert run_python("-c", program, *flags, TRITON_INTERPRET="1").count("Triton lane") == 3

@@ -97,6 +97,10 @@ class Installation:
         for name in (names or PORTS) if wait else ():
             eventually(lambda name=name: self._ready(name))
 
+    def all_running(self):
+        for name, process in self.processes.items():
+            assert process.poll() is None, self.log(name)[-3000:]
+
     def _ready(self, name):
         assert self.processes[name].poll() is None, self.log(name)
         return self.get(name, "/readyz").is_success
@@ -145,7 +149,10 @@ class Installation:
     def deploy(self, *names, until="measured"):
         for seed, name in enumerate(names):
             self.client.submit(self.tiny(name, seed=seed), name)
-        return [self.client.wait(name, until, timeout=120) for name in names]
+        return [self.wait(name, until) for name in names]
+
+    def wait(self, name, until="measured"):
+        return self.client.wait(name, until, timeout=120, on_record=lambda _: self.all_running())
 
     def on_bus(self, work):
         async def run():

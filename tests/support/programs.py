@@ -14,6 +14,7 @@ PACKAGES = {
     "etcd": "etcd=3.4",
     "kube-apiserver": "kubernetes-server=1.34",
     "helm": "kubernetes-helm=4.2",
+    "promtool": "prometheus=2.34",
     "docker-compose": "docker-compose=5",
 }
 FOLDER = TOOLS / "programs"

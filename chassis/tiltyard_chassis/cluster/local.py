@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,7 @@ from tiltyard_chassis.store import FolderStore, Store
 from tiltyard_schemas.events.deploy import Allocated
 
 STOP_SECONDS = 5
+DRAIN_SECONDS = 2
 _NOT_FOR_ENGINES = ("TILTYARD_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_")
 
 
@@ -29,6 +31,8 @@ class Replica(BaseModel):
     process: Process
     port: int
     devices: tuple[int, ...] = ()
+    leaving: bool = False
+    """It is about to be stopped, and gets no more requests."""
 
 
 class Entry(BaseModel):
@@ -47,6 +51,7 @@ class LocalCluster:
         self._store = store
         self._files = FolderStore(settings.home, durable=True)
         self._turn = count()
+        self._listening: set[Process] = set()
         self._changing = threading.Lock()
 
     async def apply(self, deployment: Deployment) -> None:
@@ -65,8 +70,16 @@ class LocalCluster:
     async def address(self, name: str) -> str | None:
         entry = self._entry(name)
         # A dead engine's port may be another program's by now.
-        ports = [each.port for each in entry.replicas if each.process.alive] if entry else []
+        ready = [e for e in entry.replicas if e.process.alive and not e.leaving] if entry else []
+        ports = [each.port for each in ready if len(ready) == 1 or self._listens(each)]
         return f"http://127.0.0.1:{ports[next(self._turn) % len(ports)]}" if ports else None
+
+    def _listens(self, replica: Replica) -> bool:
+        """One that is still loading its model must not take requests from those that answer."""
+        if replica.process not in self._listening:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", replica.port), 0.1):
+                self._listening.add(replica.process)
+        return replica.process in self._listening
 
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self._delete, name)
@@ -85,13 +98,18 @@ class LocalCluster:
             running = [each for each in old.replicas if each.process.alive] if old else []
             anew = anew or (old is not None and old.terms.generation != terms.generation)
             keep = 0 if anew else terms.min_replicas
+            if old and keep and running[keep:]:
+                for replica in running[keep:]:
+                    replica.leaving = True
+                self._record(old)
+                time.sleep(DRAIN_SECONDS)
             _stop(running[keep:])
             entry = Entry(
                 installation=deployment.installation,
                 submission_id=deployment.submission_id,
                 terms=terms,
                 engine=engine,
-                replicas=running[:keep],
+                replicas=[each.model_copy(update={"leaving": False}) for each in running[:keep]],
             )
             if entry != old:
                 self._record(entry)

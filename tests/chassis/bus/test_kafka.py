@@ -37,7 +37,9 @@ def test_services_and_faust_connect_with_scram_over_tls(tmp_path):
     pkcs8 = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
     (tmp_path / "broker.pem").write_bytes(pkcs8 + certificate.cert_chain_pems[0].bytes())
     module = "org.apache.kafka.common.security.scram.ScramLoginModule"
+    protocols = "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL"
     secure = {
+        "listener.security.protocol.map": protocols,
         "sasl.enabled.mechanisms": "SCRAM-SHA-512",
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{module} required;",
         "ssl.keystore.type": "PEM",
