@@ -3,6 +3,7 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 from tiltyard_schemas.fold.submission import FOLLOWS
+from tiltyard_schemas.topics import TRAITS
 
 ALERTS = Counter(
     "tiltyard_alerts", "Permanent errors, each counted once. A person must act.", ["kind"]
@@ -25,3 +26,6 @@ OUTDATED = Gauge(
 # A counter must be seen at 0 for its first rise to show as an increase.
 for kind in (*FOLLOWS, "teardown", "controller"):
     ALERTS.labels(kind)
+for topic, traits in TRAITS.items():
+    if traits.keeper:
+        DEAD_LETTERS.labels(topic)

@@ -63,7 +63,7 @@ class Shape(NamedTuple):
 
 
 def hardware_of(settings: Settings, spec: SubmissionSpec) -> Hardware:
-    name = spec.hardware or next(iter(settings.hardware))
+    name = spec.hardware or settings.default_hardware or next(iter(settings.hardware))
     if name not in settings.hardware:
         raise BadInputError(
             f"There is no hardware class named {name!r}.",

@@ -66,7 +66,9 @@ class DeploySettings(Section):
     """Deployments"""
 
     hardware: dict[str, HardwareClass] = Field({"cpu": HardwareClass()}, min_length=1)
-    """The hardware classes, by name. The first is the default."""
+    """The hardware classes, by name."""
+    default_hardware: str | None = None
+    """The class of a spec that names none. By default, the first."""
     engine: Literal["auto", "vllm", "builtin"] = "auto"
     """For local processes. `auto` is vLLM if it is installed."""
     engine_python: AbsolutePath | None = None

@@ -1,0 +1,73 @@
+{{- define "tiltyard.labels" -}}
+app.kubernetes.io/name: tiltyard
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "tiltyard.fromSecret" -}}
+- name: {{ index . 0 }}
+  valueFrom: {secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}}
+{{- end }}
+
+{{- /* What every container gets: the settings, and the way to Kafka. */ -}}
+{{- define "tiltyard.env" -}}
+{{- $kafka := .Values.kafka }}
+{{- $fixed := dict
+  "bus" (printf "kafka://%s" (required "Set kafka.brokers." $kafka.brokers))
+  "store" (required "Set s3.store." .Values.s3.store)
+  "topic_prefix" $kafka.topicPrefix
+  "kafka_tls" $kafka.tls
+  "kafka_sasl_mechanism" $kafka.saslMechanism
+  "kafka_ca_file" (ternary "/etc/kafka/ca.crt" "" (not (empty $kafka.caSecret)))
+  "s3_endpoint_url" .Values.s3.endpoint
+  "s3_region" .Values.s3.region
+  "cluster" "kserve"
+  "kserve_namespace" .Release.Namespace
+  "kserve_service_account" (printf "%s-engine" .Release.Name)
+  "host" "0.0.0.0"
+  "port" 8700 }}
+{{- range $name, $value := mergeOverwrite (deepCopy .Values.settings) $fixed }}
+{{- if has $name (list "tokens" "token" "kafka_password" "safety_judge_api_key") }}
+{{- fail (printf "settings.%s is a secret. Give it by reference, in a Secret." $name) }}
+{{- end }}
+{{- $text := ternary (toString $value) (toJson $value) (kindIs "string" $value) }}
+{{- if $text }}
+- name: TILTYARD_{{ upper $name }}
+  value: {{ quote $text }}
+{{- end }}
+{{- end }}
+{{- with $kafka.saslSecret }}
+{{ include "tiltyard.fromSecret" (list "TILTYARD_KAFKA_USERNAME" . "username") }}
+{{ include "tiltyard.fromSecret" (list "TILTYARD_KAFKA_PASSWORD" . "password") }}
+{{- end }}
+{{- end }}
+
+{{- define "tiltyard.pod" -}}
+# Kubernetes would otherwise set TILTYARD_PORT for a Service of that name.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  seccompProfile: {type: RuntimeDefault}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- end }}
+
+{{- define "tiltyard.confined" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "tiltyard.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with .Values.kafka.caSecret }}
+- {name: kafka-ca, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
+{{- end }}
+{{- end }}
+
+{{- define "tiltyard.mounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- if .Values.kafka.caSecret }}
+- {name: kafka-ca, mountPath: /etc/kafka, readOnly: true}
+{{- end }}
+{{- end }}

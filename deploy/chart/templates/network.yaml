@@ -1,0 +1,16 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-engines
+  labels: {{- include "tiltyard.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchExpressions: [{key: tiltyard/deployment, operator: Exists}]
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "tiltyard.labels" . | nindent 14 }}
+        {{- with .Values.networkPolicy.alsoFrom }}{{ toYaml . | nindent 8 }}{{ end }}
+{{- end }}

@@ -1,0 +1,102 @@
+# Built from deploy/Dockerfile, target `slim`. Required.
+image: ""
+imagePullSecrets: []
+
+kafka:
+  # host:port, separated by commas. KEDA resolves them from its own namespace. Required.
+  brokers: ""
+  topicPrefix: tiltyard.
+  tls: false
+  # A Secret with `ca.crt`, for brokers whose authority is private.
+  caSecret: ""
+  # A Secret with `username` and `password`.
+  saslSecret: ""
+  saslMechanism: SCRAM-SHA-512
+
+s3:
+  # s3://bucket/folder. Required.
+  store: ""
+  endpoint: ""
+  region: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Leave it empty to use a role,
+  # through serviceAccountAnnotations.
+  secret: ""
+  # The same for the engines, which need only read. It carries KServe's s3- annotations.
+  engineSecret: ""
+
+serviceAccountAnnotations: {}
+engineServiceAccountAnnotations: {}
+
+# A Secret whose key `tokens` is the `tokens` setting, as JSON. Required.
+tokensSecret: ""
+# A Secret whose key `token` reads private repos on the Hub. Only the quantizer gets it.
+hubSecret: ""
+
+# Any setting of docs/settings.md, by its name. Helm sorts tables, so with several hardware
+# classes set default_hardware too.
+settings:
+  shutdown_seconds: 60
+  quantize_slots: 1
+  check_slots: 8
+  profile_slots: 2
+  safety_slots: 4
+  hardware:
+    l40s:
+      gpu: NVIDIA L40S
+      memory_gb: 48
+      serving_gpus: 8
+      profiling_gpus: 2
+
+# Each service may also have `image`, `nodeSelector`, `tolerations`, `env`, `volumes` and
+# `volumeMounts`. One that has `autoscaling` takes its replicas from there.
+services:
+  gateway:
+    autoscaling: {min: 2, max: 10, cpuPercent: 70}
+    resources:
+      requests: {cpu: 500m, memory: 1Gi}
+      limits: {memory: 4Gi}
+  quantizer:
+    # For a GPU: the `cuda` image, and `nvidia.com/gpu: 1` among the limits.
+    autoscaling: {min: 0, max: 6}
+    resources:
+      requests: {cpu: "4", memory: 2Gi}
+      limits: {memory: 4Gi}
+  deployer:
+    # One acts, and one stands by.
+    replicas: 2
+    resources:
+      requests: {cpu: 100m, memory: 384Mi}
+      limits: {memory: 1Gi}
+  stress:
+    autoscaling: {min: 1, max: 6}
+    resources:
+      requests: {cpu: "1", memory: 512Mi}
+      limits: {memory: 2Gi}
+  scorer:
+    autoscaling: {min: 1, max: 6, votesPerReplica: 50000}
+    resources:
+      requests: {cpu: 500m, memory: 1Gi}
+      limits: {memory: 3Gi}
+  reaper:
+    replicas: 2
+    resources:
+      requests: {cpu: 100m, memory: 384Mi}
+      limits: {memory: 1Gi}
+
+keda:
+  # Without KEDA, each service that it would scale has one replica, or its `min`.
+  enabled: true
+  cooldownSeconds: 300
+
+networkPolicy:
+  # Lets only Tiltyard's services reach the engines.
+  enabled: true
+  # Others who may, such as Prometheus.
+  alsoFrom: []
+
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  operator: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  dashboard: false
+  labels: {}

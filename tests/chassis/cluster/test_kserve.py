@@ -1,0 +1,93 @@
+import pytest
+
+from tiltyard.operations.checks import examine
+from tiltyard_chassis.cluster.base import Deployment
+from tiltyard_chassis.cluster.kserve import KServeCluster
+from tiltyard_chassis.errors import BadInputError, PermanentError
+from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.sizing import Shape, gpus_needed, hardware_of
+from tiltyard_schemas import Allocated, SubmissionSpec
+from tiltyard_schemas.events.quantize import Artifact
+
+L40S = {"gpu": "NVIDIA L40S", "memory_gb": 48, "node_selector": {"pool": "l40s"}}
+ARTIFACT = Artifact(folder="i/m", profile="fp8", architecture="A", num_parameters=1, size_bytes=1)
+TERMS = Allocated(deployment="m", hardware_class="l40s", gpu="L40S", gpus=2, context_length=1088)
+DEPLOYMENT = Deployment("i", "m", ARTIFACT, TERMS)
+
+
+def settings_for(api, namespace, account=None, **rest):
+    kubeconfig = api.kubeconfig(namespace, account)
+    return Settings(
+        cluster="kserve",
+        store="s3://b/f",
+        kserve_kubeconfig=kubeconfig,
+        hardware={"l40s": L40S},
+        **rest,
+    )
+
+
+def test_gpus_follow_from_the_model_and_its_class():
+    settings = Settings(hardware={"cpu": {}, "l40s": L40S}, default_hardware="l40s")
+    spec = SubmissionSpec(model_repo="o/n")
+    hardware = hardware_of(settings, spec)
+    assert hardware.default_profile == "fp8"
+    for billions, gpus in ((24, 1), (70, 2), (120, 4)):
+        assert gpus_needed(hardware, Shape(1, billions * 10**9, 327_680, 64), spec) == gpus
+    with pytest.raises(BadInputError, match="Choose the profile w4a16"):
+        gpus_needed(hardware, Shape(405 * 10**9, 405 * 10**9, 327_680, 64), spec)
+
+
+async def test_the_manifest_takes_the_class_and_the_overlay(kubernetes):
+    namespace = kubernetes.new_namespace()
+    container = {"name": "kserve-container", "env": [{"name": "EXTRA", "value": "1"}]}
+    overlay = {"spec": {"predictor": {"priorityClassName": "high", "containers": [container]}}}
+    await KServeCluster(settings_for(kubernetes, namespace, kserve_overlay=overlay)).apply(
+        DEPLOYMENT
+    )
+    predictor = kubernetes.services(namespace)[0]["spec"]["predictor"]
+    (container,) = predictor["containers"]
+    assert (predictor["nodeSelector"], predictor["priorityClassName"]) == ({"pool": "l40s"}, "high")
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    assert "--max-model-len 1088 --tensor-parallel-size 2" in " ".join(container["args"])
+    variables = {each["name"]: each["value"] for each in container["env"]}
+    assert (variables["STORAGE_URI"], variables["EXTRA"]) == ("s3://b/f/i/m/", "1")
+
+
+async def test_a_misspelt_overlay_is_refused_by_name(kubernetes):
+    overlay = {"spec": {"predictor": {"nodeSelecter": {}}}}
+    settings = settings_for(kubernetes, kubernetes.new_namespace(), kserve_overlay=overlay)
+    with pytest.raises(PermanentError, match=r"nodeSelecter.*kserve_overlay"):
+        await KServeCluster(settings).apply(DEPLOYMENT)
+
+
+async def test_a_deployment_is_observed_until_its_pods_are_gone(kubernetes):
+    namespace = kubernetes.new_namespace()
+    cluster = KServeCluster(settings_for(kubernetes, namespace))
+    await cluster.apply(DEPLOYMENT)
+    predictor = kubernetes.services(namespace)[0]["spec"]["predictor"]
+    metadata = {"name": "p", "labels": predictor["labels"], "annotations": predictor["annotations"]}
+    spec = {"containers": [{"name": "c", "image": "i"}]}
+    kubernetes.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, namespace
+    )
+    stuck = {"type": "PodScheduled", "status": "False", "message": "Insufficient nvidia.com/gpu"}
+    pod = f"/api/v1/namespaces/{namespace}/pods/p"
+    kubernetes.merge(f"{pod}/status", {"status": {"conditions": [stuck]}})
+    assert (await cluster.observe("m")).reason == "Insufficient nvidia.com/gpu"
+    await cluster.delete("m")
+    assert [(e.phase, e.submission_id) for e in await cluster.deployments("i")] == [
+        ("deleting", "m")
+    ]
+    kubernetes.call("DELETE", pod)
+    assert await cluster.deployments("i") == []
+
+
+async def test_doctor_names_each_missing_permission(kubernetes, s3, tmp_path):
+    namespace = kubernetes.new_namespace()
+    kubernetes.apply(
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "a"}}, namespace
+    )
+    settings = settings_for(kubernetes, namespace, "a", home=tmp_path, s3_endpoint_url=s3.endpoint)
+    _, store, cluster, _ = await examine(settings.model_copy(update={"store": s3.new_folder()}))
+    assert (store.ok, cluster.ok) == (True, False)
+    assert "delete inferenceservices, list pods" in cluster.detail

@@ -1,0 +1,99 @@
+import json
+import os
+import re
+import subprocess
+from importlib import import_module
+
+import pytest
+import yaml
+from prometheus_client import REGISTRY
+
+from tests.support.environments import ROOT
+from tests.support.kubernetes import render_chart
+from tests.support.programs import program
+from tiltyard.services import PORTS
+
+FILES = ROOT / "deploy/chart/files"
+LEAST = {
+    "image": "i",
+    "kafka": {"brokers": "k:9092"},
+    "s3": {"store": "s3://b"},
+    "tokensSecret": "t",
+}
+MOST = LEAST | {
+    "kafka": {"brokers": "k:9093,l:9093", "tls": True, "caSecret": "ca", "saslSecret": "sasl"},
+    "s3": {"store": "s3://b", "secret": "s3", "engineSecret": "engine", "region": "eu-west-1"},
+    "hubSecret": "hub",
+    "monitoring": {"dashboard": True},
+    "networkPolicy": {"alsoFrom": [{"namespaceSelector": {}}]},
+    "services": {"quantizer": {"image": "cuda", "env": [{"name": "A", "value": "b"}]}},
+}
+
+
+@pytest.mark.parametrize("values", [LEAST, MOST, LEAST | {"keda": {"enabled": False}}])
+def test_the_chart_passes_strict_validation_and_the_restricted_policy(kubernetes, values):
+    namespace = kubernetes.new_namespace()
+    label = {"pod-security.kubernetes.io/enforce": "restricted"}
+    kubernetes.merge(f"/api/v1/namespaces/{namespace}", {"metadata": {"labels": label}})
+    manifests = render_chart(namespace, values)
+    for manifest in manifests:
+        kubernetes.apply(manifest, namespace)
+        if template := manifest.get("spec", {}).get("template"):
+            pod = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+            kubernetes.apply(pod | {"metadata": {"name": manifest["metadata"]["name"]}}, namespace)
+    deployments = {each["metadata"]["name"] for each in manifests if each["kind"] == "Deployment"}
+    assert deployments == {f"yard-{name}" for name in PORTS}
+    with pytest.raises(AssertionError, match="replicaz"):
+        kubernetes.apply(manifests[-2] | {"replicaz": 1}, namespace)
+
+
+def test_the_chart_refuses_a_secret_in_its_values_and_a_gateway_without_tokens():
+    with pytest.raises(ValueError, match="is a secret"):
+        render_chart("n", LEAST | {"settings": {"kafka_password": "p"}})
+    with pytest.raises(ValueError, match="Set tokensSecret"):
+        render_chart("n", LEAST | {"tokensSecret": ""})
+
+
+def test_the_alert_rules_pass_their_unit_tests():
+    cases = ROOT / "tests/deploy/alert_cases.yaml"
+    done = subprocess.run(
+        [program("promtool"), "test", "rules", cases], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    rendered = render_chart("n", LEAST | {"monitoring": {"operator": True}})
+    (rules,) = (each["spec"] for each in rendered if each["kind"] == "PrometheusRule")
+    names = {rule["alert"] for rule in rules["groups"][0]["rules"]}
+    assert names == set(re.findall(r"alertname: (\w+)", cases.read_text()))
+    assert names == set(re.findall(r"### (Tiltyard\w+)", (ROOT / "docs/operate.md").read_text()))
+
+
+def named_metrics():
+    return set(re.findall(r"\btiltyard_\w+", "".join(each.read_text() for each in FILES.iterdir())))
+
+
+def test_the_dashboards_queries_parse_and_every_metric_is_declared(tmp_path):
+    """`test_on_kubernetes.py` finds them in what the running services export."""
+    panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
+    rules = [{"record": "r", "expr": e["expr"]} for panel in panels for e in panel["targets"]]
+    (tmp_path / "rules").write_text(yaml.safe_dump({"groups": [{"name": "g", "rules": rules}]}))
+    subprocess.run([program("promtool"), "check", "rules", tmp_path / "rules"], check=True)
+    for name in PORTS:
+        import_module(f"tiltyard_{name}.service")
+    declared = {family.name for family in REGISTRY.collect()}
+    assert {re.sub("_(total|count|sum|bucket)$", "", name) for name in named_metrics()} <= declared
+
+
+def test_the_compose_file_is_valid_and_publishes_only_on_loopback():
+    command = [
+        program("docker-compose"),
+        "-f",
+        ROOT / "deploy/compose.yaml",
+        "config",
+        "--format=json",
+    ]
+    config = json.loads(
+        subprocess.check_output(command, env=os.environ | {"TILTYARD_TOKEN": "t" * 16})
+    )
+    ports = [port for service in config["services"].values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert json.loads(config["services"]["tiltyard"]["environment"]["TILTYARD_TOKENS"])

@@ -1,0 +1,209 @@
+"""Kafka, S3 and the API server together, with the chart's own settings, roles and triggers."""
+
+import asyncio
+import json
+import time
+from contextlib import contextmanager
+
+import pytest
+from aiokafka import AIOKafkaConsumer, TopicPartition
+
+from tests.deploy.test_chart import named_metrics
+from tests.support.hub import SMOL_INSTRUCT
+from tests.support.installation import BRIEF, cloud_event, eventually, installation, on_kafka
+from tests.support.kserve_controller import kserve_controller
+from tests.support.kubernetes import render_chart
+from tests.support.local_hub import local_hub
+from tests.support.vllm import vllm_python
+from tiltyard.services import PORTS
+from tiltyard_chassis.groups import lags
+from tiltyard_schemas import Quantized, StageInterrupted, TeardownBlocked, Topic
+
+GPUS = {"gpu": "Pretend GPU", "memory_gb": 48, "price_per_gpu_hour": 2, "serving_gpus": 4}
+SPEC = {
+    "model_repo": SMOL_INSTRUCT,
+    "profile": "w8a8",
+    "use_chat_template": True,
+    "generation_params": {"max_input_tokens": 64, "max_output_tokens": 12, "temperature": 0},
+}
+
+
+@contextmanager
+def charted(home, kafka, s3, api, namespace, store):
+    """An installation whose settings are those of the chart's containers."""
+    prefix = on_kafka(kafka)["topic_prefix"]
+    values = {
+        "image": "tiltyard",
+        "tokensSecret": "tokens",
+        "kafka": {"brokers": kafka.address, "topicPrefix": prefix},
+        "s3": {"store": store, "endpoint": s3.endpoint},
+        "settings": BRIEF | {"hardware": {"l40s": None, "pretend": GPUS}, "retry_seconds": 30},
+    }
+    manifests = {(e["kind"], e["metadata"]["name"]): e for e in render_chart(namespace, values)}
+    for (kind, _), manifest in manifests.items():
+        if kind in ("ServiceAccount", "Role", "RoleBinding"):
+            api.apply(manifest, namespace)
+    (container,) = manifests["Deployment", "yard-reaper"]["spec"]["template"]["spec"]["containers"]
+    given = {e["name"].removeprefix("TILTYARD_").lower(): e["value"] for e in container["env"]}
+    given |= {"host": "127.0.0.1", "hardware": json.loads(given["hardware"])}
+    with installation(home, start=False, **given) as site:
+        site.manifests = manifests
+        for name in PORTS:
+            site.own_settings[name] = {
+                "kserve_kubeconfig": api.kubeconfig(namespace, f"yard-{name}")
+            }
+        yield site
+
+
+def keda_lag(site, service):
+    """As KEDA reckons it, from the names in the ScaledObject."""
+
+    async def lag(trigger):
+        options = {"bootstrap_servers": trigger["bootstrapServers"], "enable_auto_commit": False}
+        async with AIOKafkaConsumer(**options, group_id=trigger["consumerGroup"]) as consumer:
+            ends = await consumer.end_offsets(
+                [TopicPartition(trigger["topic"], n) for n in range(3)]
+            )
+            return sum([end - (await consumer.committed(each) or 0) for each, end in ends.items()])
+
+    triggers = site.manifests["ScaledObject", f"yard-{service}"]["spec"]["triggers"]
+    return [asyncio.run(lag(trigger["metadata"])) for trigger in triggers]
+
+
+def running(site, name, stage):
+    return any((e.stage, e.state) == (stage, "running") for e in site.client.status(name).stages)
+
+
+@pytest.mark.timeout(1200)
+def test_a_real_models_life(kafka, s3, kubernetes, smol_instruct, tmp_path):
+    namespace, store = kubernetes.new_namespace(), s3.new_folder()
+    place = (kafka, s3, kubernetes, namespace, store)
+    vllm_python()
+    with (
+        kserve_controller(kubernetes, namespace, s3, tmp_path) as controller,
+        charted(tmp_path / "first", *place) as site,
+    ):
+        controller.on_vllm = lambda each: each["metadata"]["labels"]["tiltyard/role"] == "serving"
+        come_to_serve(site)
+        controller.on_vllm = lambda each: False
+
+        def resources():
+            services = kubernetes.services(namespace)
+            return [(e["metadata"]["uid"], e["metadata"]["generation"]) for e in services], s3.keys(
+                store
+            )
+
+        eventually(lambda: len(kubernetes.services(namespace)) == 1)
+        before = resources()
+        with charted(tmp_path / "second", *place) as second:
+            second.start()
+            second.deploy("smol", "rival")
+            second.client.vote(second.client.battle("Hello").battle_id, "a")
+            kafka.console_produce(f"{second.settings.topic_prefix}battles", ["junk"], keyed=False)
+            eventually(lambda: named_metrics() <= exported(second))
+            for name in ("smol", "rival"):
+                second.client.teardown(name)
+                second.wait(name, "torndown")
+        replay_everything(site, kafka)
+        assert resources() == before
+        tear_down_through_obstacles(site, kubernetes, namespace, controller, lambda: s3.keys(store))
+
+
+def come_to_serve(site):
+    site.command("create-topics")
+    assert [keda_lag(site, name) for name in ("quantizer", "stress", "scorer")] == [
+        [0],
+        [0],
+        [0, 0],
+    ]
+    site.start("gateway", "deployer", "reaper")
+    site.client.submit(SPEC, "smol")
+    assert keda_lag(site, "quantizer") == [1]
+    site.start("quantizer", "stress", "scorer")
+    for service, stage in (("stress", "check"), ("scorer", "safety")):
+        eventually(lambda stage=stage: running(site, "smol", stage), 600)
+        assert keda_lag(site, service)[0] == 1
+    record = site.wait("smol")
+    assert (record.gpu_counts, record.gpu_hours > 0) == ({"Pretend GPU": 1}, True)
+    assert "Paris" in site.client.chat("smol", "What is the capital of France?").model_output
+    for service in ("quantizer", "stress", "scorer"):
+        eventually(lambda service=service: not any(keda_lag(site, service)))
+
+
+def exported(site):
+    lines = "".join(site.get(name, "/metrics").text for name in PORTS).splitlines()
+    return {line.replace("{", " ").split()[0] for line in lines}
+
+
+def replay_everything(site, kafka):
+    def ends():
+        return site.on_bus(lambda bus: bus.end_offsets(list(Topic)))
+
+    def idle():
+        return not any(each.lag for each in site.on_bus(lags))
+
+    prefix = site.settings.topic_prefix
+    site.client.submit({"model_repo": str(site.models / "missing")}, "failed")
+    vote = cloud_event("BattleJudged", "b", model_a="smol", model_b="failed", winner="tie")
+    site.stop("scorer")
+    kafka.console_produce(f"{prefix}battles", [vote, vote, vote, "junk"], False, round_robin=True)
+    assert keda_lag(site, "scorer") == [0, 4]
+    site.start("scorer")
+    eventually(lambda: site.client.status("smol").num_battles == 1 and idle())
+    time.sleep(2)
+    site.stop()
+    before = ends()
+    moves = site.command("replay", "all", "--json")
+    assert len({each["group"] for each in moves}) == 6
+    site.start()
+    eventually(idle)
+    time.sleep(2 * site.settings.sweep_seconds)
+    assert ends() == before
+
+
+def tear_down_through_obstacles(site, api, namespace, controller, keys):
+    role = site.manifests["Role", "yard-reaper"]
+    api.apply(
+        role | {"rules": [each | {"verbs": ["get", "list"]} for each in role["rules"]]}, namespace
+    )
+    time.sleep(1)
+    site.client.teardown("smol")
+    failure = eventually(lambda: site.client.status("smol").failure)
+    assert ("403" in failure.cause, "verb delete" in failure.remedy) == (True, True)
+    time.sleep(3 * site.settings.sweep_seconds)
+    assert site.client.status("smol").status == "tearing_down"
+    assert sum(isinstance(e.data, TeardownBlocked) for e in site.events(Topic.RESULTS)) == 1
+    assert site.metric("reaper", 'tiltyard_alerts_total{kind="teardown"}') == 1
+
+    controller.lingers = True
+    api.apply(role, namespace)
+    eventually(lambda: "deletionTimestamp" in api.services(namespace)[0]["metadata"])
+    time.sleep(2 * site.settings.sweep_seconds)
+    assert site.client.status("smol").status == "tearing_down"
+    assert site.client.overview().pools[0].in_use == 1
+    controller.lingers = False
+    site.wait("smol", "torndown")
+    assert (api.services(namespace), keys()) == ([], [])
+
+
+def test_two_quantizers_share_a_backlog_and_one_finishes_it(
+    kafka, s3, tiny_llama, tmp_path, monkeypatch
+):
+    settings = on_kafka(kafka) | {"store": s3.new_folder(), "s3_endpoint_url": s3.endpoint}
+    names, jobs = [f"m{n}" for n in range(8)], 'tiltyard_jobs{stage="quantize",state="running"}'
+    with (
+        local_hub(tiny_llama, bytes_per_second=1e6) as hub,
+        installation(tmp_path, start=False, **settings) as site,
+    ):
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        site.start("gateway", "quantizer", "quantizer-2")
+        time.sleep(3)
+        for name in names:
+            site.client.submit(f"tests/{name}", name)
+        eventually(lambda: site.metric("quantizer", jobs) == site.metric("quantizer-2", jobs) == 1)
+        assert site.stop("quantizer-2") == [0]
+        eventually(lambda: all(each.artifact for each in site.client.submissions()))
+        assert any(isinstance(each.data, StageInterrupted) for each in site.events(Topic.RESULTS))
+        for event in site.events(Topic.QUANTIZED):
+            assert isinstance(event.data, Quantized)
+            assert len(s3.keys(f"{settings['store']}/{event.data.artifact.folder}/")) == 5
