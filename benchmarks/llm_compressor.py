@@ -26,9 +26,8 @@ def main(path, profile, source, destination, group_size=None, texts=None):
         from llmcompressor import model_free_ptq
 
         ignore = ["lm_head", "model.embed_tokens"]
-        model_free_ptq(
-            source, destination, scheme, ignore, max_workers=os.cpu_count(), device="cpu"
-        )
+        options = {"ignore": ignore, "max_workers": os.cpu_count(), "device": "cpu"}
+        model_free_ptq(source, destination, scheme=scheme, **options)
         return
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier

@@ -13,7 +13,10 @@ from tiltyard_chassis.errors import BadInputError
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        server = socket.create_server((host, port), family=family, backlog=2048)
+        # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms.
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return server
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise BadInputError(

@@ -1,6 +1,7 @@
 """The chat routes of the real gateway, through the official `openai` client."""
 
 import asyncio
+import socket
 
 import httpx
 import openai
@@ -8,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.stand import hanging, open_stand, streaming, stub_engine
+from tiltyard_chassis.listening import listen
 
 HELLO = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hello"}]
 ONE = {"best_of": 1, "max_output_tokens": 12, "stopping_words": []}
@@ -73,6 +75,13 @@ async def test_a_faulty_engine_gives_a_status_and_a_cause(tmp_path, tiny_llama, 
         async with stand.gateway() as url, httpx.AsyncClient(base_url=url, trust_env=False) as http:
             refusal = await http.post("/submissions/m/chat", json={})
             assert refusal.status_code == code
-            assert " m " in refusal.json()["cause"]
+            assert "m" in refusal.json()["cause"].split()
             series = f'tiltyard_chat_errors_total{{code="{code}",model="m"}} 1.0'
             assert series in (await http.get("/metrics")).text
+
+
+def test_answers_are_not_held_back_by_nagles_algorithm():
+    with listen("127.0.0.1", 0) as port, socket.create_connection(port.getsockname()):
+        accepted, _ = port.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

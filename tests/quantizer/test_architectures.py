@@ -6,8 +6,10 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.quantizer.divergence import dequantized
 from tests.quantizer.running import quantized
 from tests.support.engines import save_tokenizer
 
@@ -45,6 +47,7 @@ KEPT = {
     "classifier": "an output head",
     "vision tower": "not part of the language model",
 }
+WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe")
 TOKENS = torch.arange(5, 45).view(1, -1)
 
 
@@ -67,6 +70,13 @@ def make(folder, kind, head="AutoModelForCausalLM", dtype=torch.bfloat16, **opti
 
 
 def logits(loader, folder):
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] in WITH_EXPERTS and config.pop("quantization_config", None):
+        # transformers does not load every profile of quantized experts, so they are unpacked here.
+        (plain := folder.with_name("plain")).mkdir()
+        save_file(dequantized(folder), plain / "model.safetensors", {"format": "pt"})
+        (plain / "config.json").write_text(json.dumps(config))
+        folder = plain
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"]
     with torch.no_grad():

@@ -19,6 +19,9 @@ class Artifact(Part):
     context_length: int | None = None
     size_bytes: int
     source_bytes: int | None = None
+    mean_relative_error: float | None = None
+    max_relative_error: float | None = None
+    """Over the quantized matrices: the norm of the rounding error, over that of the weights."""
     fingerprint: str | None = None
     """Artifacts with the same one have the same files."""
 

@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 from typing import Annotated, NamedTuple, get_args
+from urllib.parse import unquote
 
 from fastapi import Depends, Request
 
@@ -11,6 +12,7 @@ from tiltyard_chassis.settings.gateway import AccessRole
 from tiltyard_gateway.refusals import RefusedError
 from tiltyard_schemas.fold.submission import Submission
 
+COOKIE = "tiltyard_token"
 ROLES: tuple[AccessRole, ...] = get_args(AccessRole)
 
 
@@ -92,7 +94,9 @@ def _digest(token: str) -> bytes:
 
 def token_of(request: Request) -> str | None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
+    if scheme.lower() == "bearer":
+        return token.strip()
+    return unquote(request.cookies.get(COOKIE, "")) or None
 
 
 class Needs:
@@ -103,7 +107,7 @@ class Needs:
 
     async def __call__(self, request: Request) -> Caller:
         doorkeeper: Doorkeeper = request.app.state.doorkeeper
-        caller = doorkeeper.caller(token_of(request))
+        caller = request.state.caller = doorkeeper.caller(token_of(request))
         doorkeeper.count(caller)
         caller.must_be(self.role)
         return caller

@@ -21,6 +21,8 @@ from tiltyard_gateway import (
 )
 from tiltyard_gateway.access import Doorkeeper
 from tiltyard_gateway.arena import routes as arena_routes
+from tiltyard_gateway.console import routes as console_routes
+from tiltyard_gateway.console.rendering import error_page, is_console
 from tiltyard_gateway.guard import Guard
 from tiltyard_gateway.parts import open_parts
 from tiltyard_gateway.refusals import Refusal, RefusedError, answer
@@ -34,6 +36,7 @@ ROUTERS: list[APIRouter] = [
     arena_routes.router,
     chat_routes.router,
     openai_routes.router,
+    console_routes.router,
 ]
 
 
@@ -69,4 +72,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         remedy = "/openapi.json describes the routes."
         error = RefusedError(error.status_code, f"{error.detail}.", remedy, headers=error.headers)
     assert isinstance(error, TiltyardError)
-    return answer(request, error)
+    return (error_page if is_console(request) else answer)(request, error)

@@ -1,6 +1,7 @@
 """The quantize stage: hold what a submission names, refuse what cannot be served, and quantize."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from tiltyard_chassis import sizing
 from tiltyard_chassis.errors import BadInputError
@@ -76,10 +77,13 @@ def _source(job: Job, repo: str) -> Source:
 
 
 def _artifact(folder: str, manifest: Manifest) -> Artifact:
+    errors = manifest["relative_errors"].values()
     return Artifact.model_validate(
         {
             **{field: manifest.get(field) for field in Artifact.model_fields},
             "folder": folder,
+            "mean_relative_error": fmean(errors) if errors else None,
+            "max_relative_error": max(errors, default=None),
             # Where nothing could be quantized, the record must not say that something was.
             "profile": manifest["profile"] if manifest["quantized_parameters"] else "none",
         }

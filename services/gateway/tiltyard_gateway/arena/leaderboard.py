@@ -25,7 +25,7 @@ SortKey = Literal[
     "throughput_at_budget",
     "cost_per_thousand_requests",
 ]
-_LOWEST_FIRST = ("display_name", "cost_per_thousand_requests")
+LOWEST_FIRST = ("display_name", "cost_per_thousand_requests")
 
 Row = dict[str, Any]
 """A Standing's fields. Only the rows of the page that is asked for become models."""
@@ -79,7 +79,7 @@ class Leaderboard:
             if (not query.status or row["status"] in query.status) and search in row["words"]
         ]
         measured = [row for row in rows if row[key] is not None]
-        measured.sort(key=lambda row: row[key], reverse=(key in _LOWEST_FIRST) == query.reverse)
+        measured.sort(key=lambda row: row[key], reverse=(key in LOWEST_FIRST) == query.reverse)
         if key == "celo_rating":
             # Ratings of different groups do not compare, and a flagged one is a placeholder.
             measured.sort(key=lambda row: (row["ranking_group"], row["flag"] == "disconnected"))

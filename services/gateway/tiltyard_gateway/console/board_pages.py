@@ -1,0 +1,104 @@
+"""The leaderboard, its plot and its CSV; and the list of all submissions."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from fastapi import APIRouter, Request, Response
+
+from tiltyard_gateway.access import Submitter, Voter
+from tiltyard_gateway.arena.leaderboard import LOWEST_FIRST, BoardQuery, Row
+from tiltyard_gateway.console.plots import Axis, Plot, Point
+from tiltyard_gateway.console.rendering import HEADERS, page
+from tiltyard_gateway.dependencies import CurrentDep, PartsDep
+from tiltyard_gateway.submission_routes import Listing
+from tiltyard_schemas import Status
+from tiltyard_schemas.arena import Standing
+
+router = APIRouter()
+
+ROWS = 50
+AGAINST = {
+    "throughput_at_budget": "Requests a second within the latency budget",
+    "cost_per_thousand_requests": "Cost of a thousand requests",
+}
+
+
+def _given(request: Request, known: Sequence[str]) -> dict[str, Any]:
+    """A form sends its empty fields too."""
+    given: dict[str, Any] = {k: v for k, v in request.query_params.items() if v and k in known}
+    return given | {name: [given[name]] for name in ("status", "label") if name in given}
+
+
+def _board_query(request: Request) -> BoardQuery:
+    return BoardQuery(**_given(request, list(BoardQuery.model_fields)) | {"limit": ROWS})
+
+
+@router.get("/")
+async def leaderboard(
+    request: Request, caller: Voter, _: CurrentDep, parts: PartsDep, against: str = ""
+) -> Response:
+    query = _board_query(request)
+    rows = parts.leaderboard.rows(query)
+    shown = [Standing(**row) for row in rows[query.offset :][:ROWS]]
+    ends = [e for row in shown if not row.flag for e in (row.ci_low, row.ci_high) if e is not None]
+    against = against if against in AGAINST else next(iter(AGAINST))
+    group = shown[0].ranking_group if shown else None
+    return page(
+        request,
+        caller,
+        "leaderboard",
+        query=query,
+        rows=shown,
+        total=len(rows),
+        groups=parts.leaderboard.groups,
+        statuses=get_args(Status),
+        ascending=(query.sort in LOWEST_FIRST) != query.reverse,
+        scale=Axis("", ends, 4, 116) if ends else None,
+        group=group,
+        against=against,
+        plot=_trade_offs([each for each in shown if each.ranking_group == group], against),
+    )
+
+
+def _trade_offs(rows: Sequence[Standing], against: str) -> Plot | None:
+    points = [
+        Point(x, row.celo_rating, row.display_name, row.ci_low, row.ci_high, row.best_trade_off)
+        for row in rows
+        if (x := getattr(row, against)) is not None and row.celo_rating is not None and not row.flag
+    ]
+    return Plot(points, AGAINST[against], "Rating") if points else None
+
+
+@router.get("/console/leaderboard.csv")
+async def leaderboard_csv(request: Request, _: Voter, __: CurrentDep, parts: PartsDep) -> Response:
+    saved = {"Content-Disposition": 'attachment; filename="leaderboard.csv"'}
+    text = as_csv(parts.leaderboard.rows(_board_query(request)))
+    return Response(text.encode("utf-8-sig"), media_type="text/csv", headers=HEADERS | saved)
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    text, names = io.StringIO(), list(Standing.model_fields)
+    # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a name.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(names)
+    writer.writerows([_harmless(row[name]) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def _harmless(value: object) -> object:
+    """A spreadsheet would run a text that starts so as a formula."""
+    runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if runs else value
+
+
+@router.get("/console/submissions")
+async def submissions(
+    request: Request, caller: Submitter, _: CurrentDep, parts: PartsDep
+) -> Response:
+    query = Listing(**_given(request, ("status", "owner", "label", "offset")), limit=ROWS)
+    chosen = parts.select(query)
+    records = [parts.record(each) for each in chosen[query.offset :][:ROWS]]
+    values = {"query": query, "records": records, "total": len(chosen)}
+    return page(request, caller, "submissions", 200, **values, statuses=get_args(Status))

@@ -1,0 +1,88 @@
+"""What whoever is on call looks at, and the switches beside it."""
+
+from datetime import timedelta
+
+from fastapi import APIRouter, Request, Response
+
+from tiltyard_chassis.dead_letters import dead_letters, redrive, refused_record
+from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.groups import lags
+from tiltyard_gateway import control_routes, operation_routes
+from tiltyard_gateway.access import Operator
+from tiltyard_gateway.arena import experiments
+from tiltyard_gateway.console.rendering import form_of, go_to, page
+from tiltyard_gateway.dependencies import CurrentDep, PartsDep
+from tiltyard_gateway.usage import usage
+
+router = APIRouter(prefix="/console/operations")
+
+LETTERS, COST_DAYS = 50, 7
+
+
+@router.get("")
+async def operations(
+    request: Request, caller: Operator, context: CurrentDep, parts: PartsDep
+) -> Response:
+    state, now, letters = context.view.state, context.clock.now(), dead_letters(context)
+    every = state.control.experiments.values()
+    return page(
+        request,
+        caller,
+        "operations",
+        overview=operation_routes.overview_of(context),
+        lags=await lags(context.bus),
+        costs=usage(state, "owner", now - timedelta(days=COST_DAYS), now),
+        days=COST_DAYS,
+        troubled=[parts.record(each) for each in state.live() if each.blocked or each.unhealthy],
+        aliases=control_routes.aliases_of(context),
+        experiments=[experiments.report(context, parts.details, each) for each in every],
+        letters=letters[::-1][:LETTERS],
+        more_letters=max(len(letters) - LETTERS, 0),
+    )
+
+
+@router.post("/pause")
+async def pause(caller: Operator, context: CurrentDep) -> Response:
+    await operation_routes.pause(caller, context)
+    return go_to(router.prefix)
+
+
+@router.post("/resume")
+async def resume(caller: Operator, context: CurrentDep) -> Response:
+    await operation_routes.resume(caller, context)
+    return go_to(router.prefix)
+
+
+@router.post("/aliases/{name}/rollback")
+async def rollback(name: str, caller: Operator, context: CurrentDep) -> Response:
+    await control_routes.rollback(name, caller, context)
+    return go_to(router.prefix)
+
+
+@router.post("/experiments/{name}/{step}")
+async def advance(
+    name: str, step: experiments.Step, caller: Operator, context: CurrentDep
+) -> Response:
+    await experiments.advance(context, caller, name, step)
+    return go_to(router.prefix)
+
+
+@router.get("/dead-letters/{name}")
+async def dead_letter(
+    name: str, request: Request, caller: Operator, context: CurrentDep
+) -> Response:
+    letter, value = await refused_record(context, name)
+    text = value.decode(errors="replace")
+    return page(request, caller, "dead_letter", name=name, reason=letter.reason, text=text)
+
+
+@router.post("/dead-letters/{name}")
+async def send_again(
+    name: str, request: Request, caller: Operator, context: CurrentDep
+) -> Response:
+    text = (await form_of(request)).get("record", "")
+    try:
+        await redrive(context, name, text.encode())
+    except BadInputError as error:
+        return page(request, caller, "dead_letter", 422, name=name, reason=error.cause, text=text)
+    return go_to(router.prefix)

@@ -1,0 +1,40 @@
+"""Signing in: a token becomes a cookie that no script, and no other site, can use."""
+
+import re
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request, Response
+
+from tiltyard_gateway.access import COOKIE
+from tiltyard_gateway.console.rendering import form_of, go_to, page
+from tiltyard_gateway.refusals import RefusedError
+
+router = APIRouter(prefix="/console")
+
+_OUR_PAGE = re.compile(r"/console/[\w./-]*", re.ASCII)
+
+
+@router.get("/sign-in")
+async def ask_for_a_token(request: Request, then: str = "/") -> Response:
+    return page(request, None, "sign_in", then=then, problem=None)
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request) -> Response:
+    form = await form_of(request)
+    token, then = form.get("token", "").strip(), form.get("then", "/")
+    try:
+        request.app.state.doorkeeper.caller(token)
+    except RefusedError:
+        problem = "That token is not known here. Ask an operator for one."
+        return page(request, None, "sign_in", 401, then=then, problem=problem)
+    response = go_to(then if _OUR_PAGE.fullmatch(then) else "/")
+    secure = request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(COOKIE, quote(token), httponly=True, samesite="strict", secure=secure)
+    return response
+
+
+@router.post("/sign-out")
+async def sign_out() -> Response:
+    (response := go_to("/console/sign-in")).delete_cookie(COOKIE)
+    return response

@@ -1,0 +1,152 @@
+"""A spec as the text of a form's fields, and back. Nothing is lost either way."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+from pydantic import ValidationError
+
+from tiltyard_gateway.submission_routes import NewSubmission
+from tiltyard_schemas import Formatter, GenerationParams, SubmissionSpec
+from tiltyard_schemas.spec import PLACEHOLDERS, GuardFormat, Profile, SubmissionType
+
+WHOLE_FORM = ""
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_UNESCAPES = {written: meant for meant, written in _ESCAPES.items()}
+
+
+class Field(NamedTuple):
+    name: str
+    """Its path in the spec."""
+    label: str
+    kind: Literal["text", "exact", "lines", "labels", "check", "choice", "head"] = "text"
+    """In `exact` text and in `lines`, spaces count, and a line break is written `\\n`."""
+    hint: str = ""
+    choices: tuple[str, ...] = ()
+
+
+SECTIONS: dict[str, list[Field]] = {
+    "Model": [
+        Field("model_repo", "Repo", hint="owner/name, its address, or a folder that is allowed"),
+        Field("model_name", "Name", hint="Optional"),
+        Field("profile", "Quantization", "choice", choices=("", *get_args(Profile))),
+        Field("labels", "Labels", "labels", "One name=value on each line"),
+    ],
+    "Sampling": [
+        *(
+            Field(f"generation_params.{name}", name)
+            for name in GenerationParams.model_fields
+            if name != "stopping_words"
+        ),
+        Field("generation_params.stopping_words", "stopping_words", "lines", "One on each line"),
+    ],
+    "Formatter": [
+        *(Field(f"formatter.{name}", name, "exact") for name in PLACEHOLDERS),
+        Field("formatter.truncate_by_message", "Drop whole turns that do not fit", "check"),
+        Field("use_chat_template", "Use the model's own chat template instead", "check"),
+    ],
+    "More": [
+        Field("submission_id", "Id", hint="By default the name, with a version"),
+        Field("revision", "Revision", hint="A branch, tag or commit"),
+        Field("submission_type", "Type", "choice", choices=get_args(SubmissionType)),
+        Field("developer_uid", "Owner"),
+        Field("ranking_group", "Ranking group"),
+        Field("hardware", "Hardware class"),
+        Field("priority", "Priority for GPUs"),
+        Field("reward_model", "Reward model", hint="Empty picks by log-probability"),
+        Field("guard_model", "Guard model", hint="Empty uses the operator's judge"),
+        Field("members", "A blend's members", "lines", "One id on each line"),
+        Field("reward_head", "A reward model's head", "head", 'A label, or {"label": weight}'),
+        Field("guard_format", "A guard's format", "choice", choices=("", *get_args(GuardFormat))),
+        Field("unsafe_labels", "A classifier's unsafe labels", "lines", "One on each line"),
+    ],
+}
+FIELDS = [field for fields in SECTIONS.values() for field in fields]
+_NULL_WHEN_EMPTY = ("reward_model", "guard_model")
+
+
+def _escaped(text: str) -> str:
+    return "".join(_ESCAPES.get(character, character) for character in text)
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\[\\nrt]", lambda match: _UNESCAPES[match[0]], text)
+
+
+def texts_of(spec: SubmissionSpec | None) -> dict[str, str]:
+    """With no spec, the defaults."""
+    texts = {}
+    for field in FIELDS:
+        value: Any = spec or SubmissionSpec.model_construct()
+        for name in field.name.split("."):
+            value = getattr(value, name, None)
+        if field.kind == "labels":
+            value = [f"{name}={text}" for name, text in value.items()]
+        if field.kind in ("lines", "labels"):
+            value = "\n".join(map(_escaped, value))
+        elif field.kind == "exact":
+            value = _escaped(value)
+        elif field.kind == "check":
+            value = "on" * value
+        texts[field.name] = json.dumps(value) if isinstance(value, dict) else _text(value)
+    return texts
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+def _value(field: Field, text: str) -> Any:
+    lines = [_unescaped(line) for line in text.split("\n") if line]
+    match field.kind:
+        case "exact":
+            return _unescaped(text)
+        case "lines":
+            return lines
+        case "labels":
+            if any("=" not in line for line in lines if line.strip()):
+                raise ValueError("write each label as name=value")
+            return dict(line.split("=", 1) for line in lines if line.strip())
+        case "check":
+            return bool(text)
+        case "head" if text.lstrip().startswith("{"):
+            return json.loads(text)
+    return text.strip() or None
+
+
+def _fields_of(texts: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    fields: dict[str, Any] = {}
+    problems = {}
+    for field in FIELDS:
+        try:
+            value = _value(field, texts.get(field.name, ""))
+        except (ValueError, RecursionError) as error:
+            problems[field.name] = str(error)
+            continue
+        if value is not None or field.name in _NULL_WHEN_EMPTY:
+            section, _, name = field.name.rpartition(".")
+            (fields.setdefault(section, {}) if section else fields)[name] = value
+    return fields, problems
+
+
+def read_form(texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
+    """The submission, or each field's problem."""
+    fields, problems = _fields_of(texts)
+    try:
+        submission = NewSubmission.model_validate(fields)
+    except ValidationError as error:
+        for each in error.errors():
+            message, path = (
+                each["msg"].removeprefix("Value error, "),
+                ".".join(map(str, each["loc"])),
+            )
+            # A rule about several fields starts with the name of the one to change.
+            names = (field.name for field in FIELDS if (path or message).startswith(field.name))
+            problems.setdefault(next(names, WHOLE_FORM), message)
+        return problems
+    return problems or submission
+
+
+def read_formatter(texts: Mapping[str, str]) -> Formatter:
+    return Formatter.model_validate(_fields_of(texts)[0]["formatter"])

@@ -1,0 +1,71 @@
+"""The form for a submission, with a preview of what its formatter gives the model."""
+
+from collections.abc import Mapping
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import ValidationError
+
+from tiltyard_chassis.chat.layouts import formatted
+from tiltyard_chassis.errors import TiltyardError
+from tiltyard_gateway.access import Caller, Submitter
+from tiltyard_gateway.console import spec_form
+from tiltyard_gateway.console.rendering import HEADERS, form_of, go_to, page
+from tiltyard_gateway.dependencies import CurrentDep, PartsDep, find
+from tiltyard_schemas import ChatMessage, ChatRequest
+from tiltyard_schemas.problems import explain
+
+router = APIRouter(prefix="/console/submit")
+
+EXAMPLE = ChatRequest(
+    memory="Wren is a herald who knows every rider.",
+    prompt="It is the morning of the tournament.",
+    bot_name="Wren",
+    chat_history=(
+        ChatMessage(sender="Wren", message="Welcome to the lists!"),
+        ChatMessage(sender="User", message="Who rides first?"),
+    ),
+)
+
+
+def _preview(texts: Mapping[str, str]) -> str:
+    if texts.get("use_chat_template"):
+        return "(The model's own chat template is used. It is read when the model is submitted.)"
+    try:
+        return formatted(spec_form.read_formatter(texts), EXAMPLE)
+    except ValidationError as error:
+        return f"({explain(error.errors())}.)"
+
+
+def _form(
+    request: Request, caller: Caller, texts: Mapping[str, str], problems: Mapping[str, str]
+) -> Response:
+    values = {"sections": spec_form.SECTIONS, "texts": texts, "problems": problems}
+    return page(request, caller, "submit", 422 if problems else 200, **values, text=_preview(texts))
+
+
+@router.get("")
+async def blank(
+    request: Request, caller: Submitter, context: CurrentDep, like: str = ""
+) -> Response:
+    return _form(
+        request, caller, spec_form.texts_of(find(context, like).spec if like else None), {}
+    )
+
+
+@router.post("")
+async def submit(request: Request, caller: Submitter, parts: PartsDep) -> Response:
+    texts = await form_of(request)
+    read = spec_form.read_form(texts)
+    if isinstance(read, dict):
+        return _form(request, caller, texts, read)
+    try:
+        submission, _ = await parts.admissions.submit(caller, read.spec, read.submission_id)
+    except TiltyardError as error:
+        return _form(request, caller, texts, {spec_form.WHOLE_FORM: str(error)})
+    return go_to(f"/console/submissions/{submission.id}")
+
+
+@router.post("/preview")
+async def preview(request: Request, _: Submitter) -> Response:
+    return PlainTextResponse(_preview(await form_of(request)), headers=HEADERS)
