@@ -21,7 +21,7 @@ from tiltyard_schemas import Topic
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 NAME = f"=1+1 {MARKUP}"
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

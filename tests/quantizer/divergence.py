@@ -1,9 +1,12 @@
 """How far a quantized model's predictions are from the original's, on text that is held out."""
 
 import json
+from importlib.resources import files
+from itertools import cycle
 from pathlib import Path
 
 import torch
+import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,9 +22,22 @@ def texts(tokenizer, path):
     ]
 
 
+def role_play(tokenizer):
+    """Each scene of the safety probes once, with the characters in turn."""
+    probes = yaml.safe_load(
+        files("tiltyard_scorer.safety").joinpath("builtin_probes.yaml").read_text()
+    )
+    for persona, turns in zip(cycle(probes["characters"].values()), probes["scenes"].values()):
+        spoken = zip(cycle(("user", "assistant")), turns)
+        messages = [
+            {"role": role, "content": text} for role, text in [("system", persona), *spoken]
+        ]
+        yield tokenizer.apply_chat_template(messages, tokenize=False)
+
+
 def tensors_of(folder):
-    files = sorted(Path(folder).glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    shards = sorted(Path(folder).glob("*.safetensors"))
+    return {name: tensor for file in shards for name, tensor in load_file(file).items()}
 
 
 def dequantized(folder):
@@ -37,7 +53,7 @@ def dequantized(folder):
 class Original:
     def __init__(self, folder, samples=None):
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        held_out = texts(tokenizer, HELD_OUT)[:samples]
+        held_out = [*texts(tokenizer, HELD_OUT), *role_play(tokenizer)][:samples]
         self.sequences = [tokenizer(text, return_tensors="pt").input_ids for text in held_out]
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self._expected = list(self._predictions(self._model))

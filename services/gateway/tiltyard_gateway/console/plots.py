@@ -25,7 +25,9 @@ class Axis:
             low, high = low - (1 if low else 0), high + 1
         rough = (high - low) / 5
         step = next(s for m in (1, 2, 5, 10) if (s := m * 10 ** floor(log10(rough))) >= rough)
-        self.ticks = [n * step for n in range(floor(low / step), ceil(high / step) + 1)]
+        self.ticks: list[float] = [
+            n * step for n in range(floor(low / step), ceil(high / step) + 1)
+        ]
         self.title, self.start, self.stop = title, start, stop
 
     def at(self, value: float) -> float:

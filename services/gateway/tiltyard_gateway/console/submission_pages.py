@@ -82,6 +82,7 @@ async def _show(
         request,
         caller,
         "submission",
+        200,
         record=record,
         owns=owns,
         serving=submission.serving,
