@@ -161,4 +161,5 @@ def _envelope(value: bytes) -> Envelope:
 def _unknown_type(name: str, topic: Topic) -> str:
     known = [kind.event_type for kind in EVENT_TYPES.values() if kind.topic is topic]
     choices = get_close_matches(name, known, n=1, cutoff=0.85) or known
-    return f"The event type {name!r} is unknown. On {topic}, send {' or '.join(choices)}."
+    more = ", or another that asyncapi.yaml lists" * (len(choices) > 3)
+    return f"The event type {name!r} is unknown. On {topic}, send {' or '.join(choices[:3])}{more}."

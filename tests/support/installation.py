@@ -39,6 +39,7 @@ BRIEF = {
     "partitions": 3,
 }
 LIMITS = {"max_input_tokens": 32, "max_output_tokens": 8, "best_of": 2, "stopping_words": []}
+_HTTP = httpx.Client(trust_env=False, timeout=30, headers={"Connection": "close"})
 
 
 def eventually(look, seconds=120, pause=0.1):
@@ -72,6 +73,7 @@ class Installation:
         self.given["local_roots"] = str(self.given["local_roots"])
         self.settings = load_settings(**self.given)
         self.client = Client(self.url)
+        self.python = [sys.executable]
         self.own_settings = {}
         """By service."""
 
@@ -89,13 +91,13 @@ class Installation:
             port = self.ports.setdefault(name, free_ports(1)[0])
             with (self.home / f"{name}.log").open("ab") as log:
                 self.processes[name] = subprocess.Popen(
-                    [sys.executable, "-m", "tiltyard", "run", service],
+                    [*self.python, "-m", "tiltyard", "run", service],
                     env=self.variables(port=port, **self.own_settings.get(service, {})),
                     stdout=log,
                     stderr=log,
                 )
         for name in (names or PORTS) if wait else ():
-            eventually(lambda name=name: self._ready(name))
+            eventually(lambda name=name: self._ready(name), pause=0.05)
 
     def all_running(self):
         for name, process in self.processes.items():
@@ -106,7 +108,7 @@ class Installation:
         return self.get(name, "/readyz").is_success
 
     def get(self, name, path):
-        return httpx.get(f"http://127.0.0.1:{self.ports[name]}{path}", trust_env=False, timeout=30)
+        return _HTTP.get(f"http://127.0.0.1:{self.ports[name]}{path}")
 
     def metric(self, name, series):
         lines = self.get(name, "/metrics").text.splitlines()

@@ -4,7 +4,8 @@ import json
 import os
 import tempfile
 import uuid
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,9 +30,11 @@ BUCKET = "tiltyard"
 USERS = {"admin": ["Admin", "Read", "Write", "List", "Tagging"], "reader": ["Read", "List"]}
 
 
-@dataclass(frozen=True)
+@dataclass
 class S3:
     endpoint: str
+    restart: Callable[[], None] | None = None
+    """Stops the server, and starts it again on the same data."""
 
     def client(self, user="admin"):
         import boto3
@@ -88,7 +91,13 @@ def seaweedfs(folder):
     command = [
         *(program("weed"), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=256"),
-        *("-volume.max=100", "-volume.minFreeSpace=0", "-s3", "-s3.port.iceberg=0"),
+        *(
+            "-volume.max=100",
+            "-volume.preStopSeconds=0",
+            "-volume.minFreeSpace=0",
+            "-s3",
+            "-s3.port.iceberg=0",
+        ),
         *(f"-s3.config={folder}/users.json", f"-s3.localSocket={folder}/s3.sock"),
         f"-filer.localSocket={folder}/filer.sock",
         *(f"-{name}={port}" for name, port in ports.items()),
@@ -107,5 +116,16 @@ def seaweedfs(folder):
             return False
         return True
 
-    with running(command, log, takes_writes, cwd=folder):
+    processes = []
+
+    def restart():
+        # In good order, since SeaweedFS does not sync what it has acknowledged.
+        while processes:
+            processes[0].terminate()
+            processes.pop().wait(120)
+        processes.append(serving.enter_context(running(command, log, takes_writes, cwd=folder)))
+
+    with ExitStack() as serving:
+        server.restart = restart
+        restart()
         yield server

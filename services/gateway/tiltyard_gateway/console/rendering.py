@@ -35,7 +35,7 @@ def _figure(value: float | None, form: str = ".3g", unit: str = "") -> str:
 
 def _span(seconds: float) -> str:
     if seconds < 120:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.{1 if seconds >= 1 else 2}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 

@@ -1,0 +1,68 @@
+"""A long history: one simulated life, from submission to teardown, written again under many ids."""
+
+import asyncio
+import json
+from datetime import UTC, datetime
+from random import Random
+
+from tests.simulation.world import open_world
+from tests.support.latency_curves import run_virtually
+from tests.support.virtual import ok, submit
+from tiltyard_chassis.bus import Outgoing, home
+from tiltyard_chassis.naming import artifact_folder, deployment_name
+from tiltyard_schemas import Logged, RecordChanged, ShardWritten, Topic
+
+MODEL, SHARDS, VOTES_EACH = "the-model", 16, 20
+
+
+def one_life(models):
+    """The installation's name, and the events that are kept: with 16 shards and six levels."""
+
+    async def live():
+        sizes = {"profile_batches": (1, 2, 3, 4, 5, 6), "safety_min_samples": 100}
+        async with open_world(models, safety_max_samples=100, **sizes) as world:
+            async with world.gateway() as http:
+                await submit(world, http, MODEL)
+                for shard in range(1, SHARDS):
+                    await http.context.publish(MODEL, ShardWritten(file=f"{shard}.safetensors"))
+                for action in ("deactivate", "teardown"):
+                    ok(await http.post(f"/submissions/{MODEL}/{action}"))
+            await asyncio.sleep(30)
+        kept = [each for each in world.events if not isinstance(each.data, Logged | RecordChanged)]
+        return world.installation, [*kept, world.of_type(RecordChanged)[-1]]
+
+    return run_virtually(live())
+
+
+def vote(bus, battle, a, b, random):
+    data = {"model_a": a, "model_b": b, "winner": random.choice(("model_a", "model_b"))}
+    event = {"specversion": "1.0", "id": battle, "source": "bench", "subject": battle}
+    event |= {"type": "tiltyard.BattleJudged.v1", "data": data | {"simulated": True}}
+    at = home(bus, Topic.BATTLES, battle)
+    return Outgoing(at, battle.encode(), json.dumps(event).encode(), datetime.now(UTC))
+
+
+async def write_history(bus, life, count):
+    """Each submission also has simulated votes against the ten before it."""
+    installation, (named, *events) = life
+    random, now = Random(0), datetime.now(UTC)
+    templates = [(each.data.topic, each.encode()) for each in events]
+
+    def names(model):
+        roles = (deployment_name(installation, model, role) for role in ("profiler", "serving"))
+        return [each.encode() for each in (*roles, artifact_folder(installation, model), model)]
+
+    old = names(MODEL)
+    records = [Outgoing(home(bus, Topic.CONTROL, named.subject), None, named.encode(), now)]
+    for number in range(count):
+        new = names(model := f"m{number:05}")
+        for topic, value in templates:
+            for before, after in zip(old, new, strict=True):
+                value = value.replace(before, after)
+            records.append(Outgoing(home(bus, topic, model), model.encode(), value, now))
+        for battle in range(VOTES_EACH if number else 0):
+            rival = f"m{random.randrange(max(number - 10, 0), number):05}"
+            records.append(vote(bus, f"{model}-{battle}", model, rival, random))
+        if len(records) > 5000 or number == count - 1:
+            await bus.append(records)
+            records = []

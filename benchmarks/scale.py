@@ -1,0 +1,173 @@
+"""Real services on a long history: starting, the leaderboard, the bus's delay and taking in votes.
+
+The heavy work is a model of a few kilobytes. Each service starts alone, after all have run once.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from random import Random
+from statistics import median
+
+import httpx
+import psutil
+
+from benchmarks.history import one_life, vote, write_history
+from tests.simulation.world import save_models
+from tests.support.installation import eventually, installation, on_kafka
+from tests.support.kafka import on_java
+from tiltyard.services import PORTS
+from tiltyard_chassis.groups import GROUPS
+
+LARGE, VOTES = 10_000, 200_000
+missed = []
+
+
+def report(what, value, unit, *, under=None, over=None):
+    fails = (under and value >= under) or (over and value < over)
+    target = f"under {under:g}" if under else f"at least {over:g}" if over else ""
+    print(f"{what:58}{value:10,.2f} {unit:5}{target}{'  MISSED' * bool(fails)}", flush=True)
+    if fails:
+        missed.append(what)
+
+
+def prepare(site, life, count):
+    async def write(bus):
+        await write_history(bus, life, count)
+        for group, topics in GROUPS.items():
+            await bus.rewind(group, await bus.end_offsets(topics))
+
+    def rated():
+        return site.client.status(f"m{count - 1:05}").num_battles
+
+    site.on_bus(write)
+    site.start("gateway", "scorer", "reaper")
+    eventually(rated, 600, pause=1)
+    for name in list(site.processes):
+        settle(site, name)
+    site.stop()
+
+
+def settle(site, name):
+    """Until it has read all that it reads in the background. Gives its peak memory in MB."""
+    process = psutil.Process(site.processes[name].pid)
+    eventually(lambda: process.cpu_percent(1) < 15, 600)
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def start_each(site):
+    figures = {}
+    for name in PORTS:
+        began = time.perf_counter()
+        site.start(name)
+        figures[name] = (time.perf_counter() - began, settle(site, name))
+        site.stop(name)
+    return figures
+
+
+def answers(site):
+    def milliseconds(path, before=lambda: None):
+        times = []
+        for _ in range(9):
+            before()
+            began = time.perf_counter()
+            http.get(path).raise_for_status()
+            times.append((time.perf_counter() - began) * 1000)
+        return median(times)
+
+    def change_a_rating():
+        battles, name = site.client.status("m00001").num_battles, os.urandom(8).hex()
+        site.on_bus(lambda bus: bus.append([vote(bus, name, "m00001", "m00000", Random(0))]))
+        eventually(lambda: site.client.status("m00001").num_battles > battles)
+
+    with httpx.Client(base_url=site.url, trust_env=False, timeout=60) as http:
+        report(
+            "the leaderboard's page, just after a rating changed",
+            milliseconds("/", change_a_rating),
+            "ms",
+            under=200,
+        )
+        for path in (
+            "/?sort=win_ratio&offset=5000",
+            "/leaderboard",
+            "/submissions",
+            "/submissions/m00007",
+        ):
+            report(f"GET {path}", milliseconds(path), "ms", under=200)
+
+
+def bus_delay(site):
+    """The time to `deployed`, as a client sees it, less the time inside the three stages."""
+    delays = []
+    for number in range(5):
+        began = time.perf_counter()
+        name = site.client.submit(site.tiny()).submission_id
+        eventually(lambda name=name: site.client.status(name).status == "deployed", pause=0.02)
+        took, stages = time.perf_counter() - began, site.client.status(name).stages[:3]
+        delays.append(took - sum((e.finished - e.started).total_seconds() for e in stages))
+        site.wait(name)
+        if number > 1:
+            site.client.teardown(name)
+    report("what the bus adds on the way to deployed, at worst of 5", max(delays), "s", under=1)
+
+
+def intake(site):
+    async def append(bus):
+        random = Random(1)
+        await bus.append([vote(bus, f"v{n}", "tiny_v1", "tiny_v2", random) for n in range(VOTES)])
+
+    scorer = site.processes["scorer"]
+    site.stop(*(name for name in site.processes if name not in ("scorer", "gateway")))
+    # It is held still while the votes are written, so that writing them is not what is timed.
+    psutil.Process(scorer.pid).suspend()
+    site.on_bus(append)
+    began = time.perf_counter()
+    psutil.Process(scorer.pid).resume()
+    eventually(lambda: site.client.status("tiny_v1").num_battles == VOTES, 600, pause=0.2)
+    rate = VOTES / (time.perf_counter() - began)
+    report("votes taken in, up to their published rating", rate, "/s", over=10_000)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bus", choices=("kafka", "embedded"), default="kafka")
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        kafka = stack.enter_context(on_java(root)) if parser.parse_args().bus == "kafka" else None
+        life, starts = one_life(save_models(root / "models")), {}
+        print(f"A past submission has {len(life[1]) - 1} events.")
+        for count in (LARGE // 10, LARGE):
+            settings = {"partitions": 6, "sweep_seconds": 60, "rating_interval_seconds": 2}
+            settings |= {"kafka_session_seconds": 45, "retirement_policy": "off"}
+            settings |= on_kafka(kafka) if kafka else {}
+            site = stack.enter_context(installation(root / str(count), start=False, **settings))
+            prepare(site, life, count)
+            starts[count] = start_each(site)
+        for name, (seconds, peak) in starts[LARGE].items():
+            fewer = starts[LARGE // 10][name]
+            report(f"{name}: ready, at {LARGE:,} past submissions", seconds, "s", under=5)
+            report(f"{name}: peak memory", peak, "MB", under=300)
+            growth = max(seconds / fewer[0], peak / fewer[1])
+            report(
+                f"{name}: the greater growth of the two, from {LARGE // 10:,}",
+                growth,
+                "x",
+                under=12,
+            )
+        site.start()
+        for name in PORTS:
+            settle(site, name)
+        answers(site)
+        bus_delay(site)
+        intake(site)
+    if missed:
+        sys.exit(f"Missed: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()

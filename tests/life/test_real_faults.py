@@ -1,0 +1,165 @@
+"""Real faults, at random, while real services work on Kafka, S3 and an API server."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+import psutil
+import pytest
+
+from benchmarks.history import vote
+from tests.life.test_on_kubernetes import charted
+from tests.support.installation import eventually, installation
+from tests.support.kafka import on_java
+from tests.support.kserve_controller import kserve_controller
+from tests.support.kubernetes import api_server
+from tests.support.s3 import seaweedfs
+from tiltyard.services import PORTS
+from tiltyard_chassis.groups import lags
+from tiltyard_schemas import Topic
+
+pytestmark = pytest.mark.soak
+SUBMISSIONS, VOTES, FAULTS, AT_ONCE = 200, 20_000, 100, 8
+PATIENCE = 900
+
+
+class Storm:
+    def __init__(self, site, controller, servers):
+        self.site, self.controller, self.servers = site, controller, servers
+        self.random, self.begun, self.ended = Random(0), [], Counter()
+        self.over = threading.Event()
+
+    def live(self, number):
+        """Every call is repeated until it is acknowledged, as a careful client's is."""
+        client, name = self.site.client, f"m{number}"
+        eventually(lambda: client.submit(self.site.tiny(), name), PATIENCE)
+        self.begun.append(name)
+        record = eventually(lambda: (r := client.status(name)).settled and r, PATIENCE, pause=1)
+        problems = [stage.failure.cause for stage in record.stages if stage.failure]
+        self.ended[record.status, *problems] += 1
+        eventually(lambda: client.teardown(name), PATIENCE)
+        eventually(lambda: client.status(name).status == "torndown", PATIENCE, pause=1)
+
+    def cast_votes(self):
+        random, fought = Random(1), Counter()
+        for batch in range(100):
+            eventually(
+                lambda batch=batch: (
+                    len(self.begun) > batch * SUBMISSIONS // 100 + 1 or self.over.is_set()
+                ),
+                PATIENCE,
+            )
+            pairs = [random.sample(self.begun[-10:], 2) for _ in range(VOTES // 100)]
+            fought.update(name for pair in pairs for name in pair)
+
+            async def append(bus, batch=batch, pairs=pairs):
+                votes = [vote(bus, f"{batch}-{n}", *pair, random) for n, pair in enumerate(pairs)]
+                await bus.append(votes + votes[:10])
+                return True
+
+            eventually(lambda append=append: self.site.on_bus(append), PATIENCE, pause=1)
+        return fought
+
+    def strike(self):
+        kinds = [*self.servers] * 3 + ["engine"] * 15 + ["SIGSTOP"] * 20
+        kinds += ["SIGKILL"] * (FAULTS - len(kinds))
+        self.random.shuffle(kinds)
+        for number, kind in enumerate(kinds):
+            due = number * (SUBMISSIONS - AT_ONCE) // FAULTS
+            eventually(lambda due=due: len(self.begun) > due or self.over.is_set(), PATIENCE)
+            name = self.random.choice(sorted(self.site.processes))
+            if kind in self.servers:
+                self.servers[kind].restart()
+            elif kind == "engine":
+                self.kill_an_engine()
+            elif kind == "SIGSTOP":
+                self.site.processes[name].send_signal(signal.SIGSTOP)
+                time.sleep(self.site.settings.kafka_session_seconds + self.random.uniform(1, 3))
+                self.site.processes[name].send_signal(signal.SIGCONT)
+            else:
+                self.site.kill(name)
+                self.site.start(name, wait=False)
+            self.site.all_running()
+        return Counter(kinds)
+
+    def kill_an_engine(self):
+        pods = eventually(
+            lambda: list(self.controller.pods.values()) or self.over.is_set(), PATIENCE
+        )
+        if pods is not True:
+            self.random.choice(pods).process.kill()
+
+
+@pytest.mark.timeout(3600)
+def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
+    with ExitStack() as stack:
+        kafka = stack.enter_context(on_java(tmp_path))
+        s3 = stack.enter_context(seaweedfs(Path(stack.enter_context(TemporaryDirectory()))))
+        api = stack.enter_context(api_server(tmp_path, shared / "crds"))
+        namespace, store = api.new_namespace(), s3.new_folder()
+        controller = stack.enter_context(kserve_controller(api, namespace, s3, tmp_path))
+        site = stack.enter_context(charted(tmp_path / "home", kafka, s3, api, namespace, store))
+        site.given |= {
+            "retirement_policy": "off",
+            "retry_seconds": 600,
+            "kafka_request_seconds": 10,
+        }
+        site.tiny()
+        site.start(*PORTS, "quantizer-2", "deployer-2", "scorer-2", "reaper-2")
+        storm = Storm(site, controller, {"Kafka": kafka, "S3": s3, "API server": api})
+        with ThreadPoolExecutor(2) as weather, ThreadPoolExecutor(AT_ONCE) as people:
+            faults, votes = weather.submit(storm.strike), weather.submit(storm.cast_votes)
+            for future in (faults, votes):
+                future.add_done_callback(lambda done: done.exception() and print(done.exception()))
+            try:
+                list(people.map(storm.live, range(SUBMISSIONS)))
+            finally:
+                storm.over.set()
+        print(f"Faults: {dict(faults.result())}\nEnds: {dict(storm.ended)}")
+
+        def counted():
+            return {each.submission_id: each.num_battles for each in site.client.leaderboard()}
+
+        eventually(lambda: not any(each.lag for each in site.on_bus(lags)), PATIENCE, pause=2)
+        eventually(lambda: counted() == votes.result(), 120, pause=2)
+        assert sum(counted().values()) == 2 * VOTES
+        assert Counter(each.status for each in site.client.submissions()) == {
+            "torndown": SUBMISSIONS
+        }
+        eventually(lambda: not (api.services(namespace) or controller.pods or s3.keys(store)))
+        assert not s3.client().list_multipart_uploads(Bucket=store.split("/")[2]).get("Uploads")
+        assert not [
+            e for e in psutil.Process().children(recursive=True) if "tiltyard_engine" in e.cmdline()
+        ]
+        assert not site.events(Topic.DEAD_LETTERS)
+        for _, *problems in storm.ended:
+            assert all(
+                "worker died 3 times" in each or "did not start" in each for each in problems
+            )
+        site.all_running()
+
+
+def test_a_full_disk_fails_one_submission_and_leaves_nothing(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    try:
+        with installation(tmp_path / "home", store=str(disk)) as site:
+            with suppress(OSError):
+                (disk / "filler").write_bytes(os.urandom(3 << 20))
+            site.client.submit(site.tiny(), "m")
+            assert "disk space" in eventually(lambda: site.client.status("m").failure).remedy
+            (disk / "filler").unlink()
+            assert not [path for path in disk.rglob("*") if path.is_file()]
+            site.client.retry("m")
+            assert site.wait("m").attempt == 2
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
