@@ -1,6 +1,7 @@
 """Real services on a long history: starting, the leaderboard, the bus's delay and taking in votes.
 
-The heavy work is a model of a few kilobytes. Each service starts alone, after all have run once.
+The heavy work is a model of a few kilobytes. Each service starts alone, from the snapshot that
+the reaper wrote. Its memory is its peak, up to when it has nothing more to read.
 """
 
 import argparse
@@ -50,6 +51,7 @@ def prepare(site, life, count):
     for name in list(site.processes):
         settle(site, name)
     site.stop()
+    assert list(site.home.glob("store/snapshots/*"))
 
 
 def settle(site, name):
@@ -159,6 +161,13 @@ def main():
                 "x",
                 under=12,
             )
+        snapshots = site.home / "store/snapshots"
+        away, began = snapshots.rename(root / "away"), time.perf_counter()
+        site.start("deployer")
+        report("deployer: ready, with the snapshot deleted", time.perf_counter() - began, "s")
+        report("deployer: peak memory, with the snapshot deleted", settle(site, "deployer"), "MB")
+        site.stop()
+        away.rename(snapshots)
         site.start()
         for name in PORTS:
             settle(site, name)

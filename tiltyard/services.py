@@ -1,6 +1,7 @@
 """Running one service in this process, until it is told to stop."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -31,6 +32,8 @@ log = structlog.get_logger()
 
 def run_service(name: str, settings: Settings) -> None:
     configure_logs(name, settings)
+    # By default half the time of reading a long history goes to looking for cycles in it.
+    gc.set_threshold(20_000)
     with listen(settings.host, settings.port or PORTS[name]) as port:
         asyncio.run(_until_signalled(name, settings, port))
 

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from tiltyard_chassis.bus import Bus, Message, home
 from tiltyard_chassis.follower import Follower
 from tiltyard_chassis.metrics import OUTDATED
+from tiltyard_chassis.snapshots import Snapshot
 from tiltyard_schemas.envelope import NewerVersionError, UnreadableError, decode
 from tiltyard_schemas.events.operations import DeadLettered, Redriven
 from tiltyard_schemas.events.ratings import Rated, Unrated
@@ -71,6 +73,25 @@ class View:
         self._watchers: list[Callable[[set[str]], None]] = []
         follower = Follower(bus, (*FOLDED, Topic.RATINGS, Topic.DEAD_LETTERS), self._take)
         self.run, self.catch_up = follower.run, follower.catch_up
+        self._positions = follower.positions
+        self.snapshot = Snapshot()
+        """What it started from."""
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Before `run`, and only once."""
+        self.snapshot = snapshot
+        recall = partial(snapshot.events, checkpoints=False)
+        for subject in snapshot.records:
+            if summary := snapshot.torn_down.get(subject):
+                self.state.archive(subject, summary, recall)
+            else:
+                for event in snapshot.events(subject):
+                    self.state.apply(event)
+        while snapshot.ratings:
+            subject, (time, value) = snapshot.ratings.popitem()
+            if isinstance(rating := decode(value, Topic.RATINGS, time).data, Rated):
+                self.ratings[subject] = rating
+        self._positions.update(snapshot.ends)
 
     @property
     def outdated(self) -> dict[str, str]:

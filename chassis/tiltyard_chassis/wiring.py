@@ -1,7 +1,8 @@
 """The composition root: from settings to a context on the real bus, store and cluster."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -9,8 +10,10 @@ from tiltyard_chassis.bus import open_bus
 from tiltyard_chassis.clock import SystemClock
 from tiltyard_chassis.cluster import Cluster
 from tiltyard_chassis.context import Context
+from tiltyard_chassis.errors import TiltyardError
 from tiltyard_chassis.naming import installation_name
 from tiltyard_chassis.settings import Settings
+from tiltyard_chassis.snapshots import installation_on, key_of, open_snapshot
 from tiltyard_chassis.store import FolderStore, Store
 from tiltyard_chassis.tasks import alongside
 from tiltyard_chassis.view import View
@@ -62,9 +65,17 @@ async def open_context(service: str, settings: Settings) -> AsyncIterator[Contex
 @asynccontextmanager
 async def following(context: Context) -> AsyncIterator[None]:
     """Keeps the view current. It has caught up, and the installation has a name, on entry."""
+    # It is only a cache: a store that is down must not keep a service from starting.
+    with suppress(TiltyardError):
+        if name := await installation_on(context.bus):
+            data = await context.in_thread(partial(context.store.read, key_of(name)))
+            context.view.restore(await open_snapshot(context.bus, data))
+            del data
     async with alongside(context.view.run()):
         await context.patiently(context.view.catch_up)
         if context.view.state.control.installation is None:
-            name = installation_name(context.random)
-            await context.patiently(lambda: context.request(name, InstallationNamed()))
+            naming = partial(
+                context.request, installation_name(context.random), InstallationNamed()
+            )
+            await context.patiently(naming)
         yield

@@ -56,7 +56,7 @@ class Selection(Strict):
         return all(getattr(self, name) in (None, ()) for name in Selection.model_fields)
 
     def takes(self, submission: Submission, now: datetime) -> bool:
-        spec, age = submission.spec, (now - submission.submitted).total_seconds()
+        spec, age = submission.summary, (now - submission.submitted).total_seconds()
         labels = (each.partition("=") for each in self.label)
         return (
             self.submission_id in (None, submission.id)

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 
 from tests.support.environments import ROOT
 from tests.support.kubernetes import render_chart
-from tests.support.programs import program
+from tests.support.programs import program, promtool
 from tiltyard.services import PORTS
 
 FILES = ROOT / "deploy/chart/files"
@@ -56,9 +56,7 @@ def test_the_chart_refuses_a_secret_in_its_values_and_a_gateway_without_tokens()
 
 def test_the_alert_rules_pass_their_unit_tests():
     cases = ROOT / "tests/deploy/alert_cases.yaml"
-    done = subprocess.run(
-        [program("promtool"), "test", "rules", cases], capture_output=True, text=True
-    )
+    done = subprocess.run([promtool(), "test", "rules", cases], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rendered = render_chart("n", LEAST | {"monitoring": {"operator": True}})
     (rules,) = (each["spec"] for each in rendered if each["kind"] == "PrometheusRule")
@@ -76,7 +74,7 @@ def test_the_dashboards_queries_parse_and_every_metric_is_declared(tmp_path):
     panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
     rules = [{"record": "r", "expr": e["expr"]} for panel in panels for e in panel["targets"]]
     (tmp_path / "rules").write_text(yaml.safe_dump({"groups": [{"name": "g", "rules": rules}]}))
-    subprocess.run([program("promtool"), "check", "rules", tmp_path / "rules"], check=True)
+    subprocess.run([promtool(), "check", "rules", tmp_path / "rules"], check=True)
     for name in PORTS:
         import_module(f"tiltyard_{name}.service")
     declared = {family.name for family in REGISTRY.collect()}

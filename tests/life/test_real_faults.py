@@ -134,7 +134,9 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
         assert Counter(each.status for each in site.client.submissions()) == {
             "torndown": SUBMISSIONS
         }
-        eventually(lambda: not (api.services(namespace) or controller.pods or s3.keys(store)))
+        eventually(
+            lambda: not (api.services(namespace) or controller.pods or s3.keys(f"{store}/t"))
+        )
         assert not s3.client().list_multipart_uploads(Bucket=store.split("/")[2]).get("Uploads")
         assert not [
             e for e in psutil.Process().children(recursive=True) if "tiltyard_engine" in e.cmdline()

@@ -104,7 +104,7 @@ TURN, LONG_HEADER = {"sender": "U", "message": ""}, (10**9).to_bytes(8, "little"
 CASES = {
     "request size": (posted(CHAT, lambda: {"memory": "a" * 40 * MIB}), "larger than"),
     "request nesting": (posted(CHAT, lambda: b"[" * 10_000 + b"]" * 10_000), "cause"),
-    "turns": (posted(CHAT, lambda: {"chat_history": [TURN] * 100_000}), "at most 10000"),
+    "turns": (posted(CHAT, lambda: {"chat_history": [TURN] * 100_000}), "over 10000 items"),
     "turns that are no turns": (
         posted(CHAT, lambda: {"chat_history": [0] * 100_000}),
         "chat_history",

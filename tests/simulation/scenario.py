@@ -230,7 +230,10 @@ class Story:
         wanted = {n for e in live if e.serving for n in wanted_names(world.installation, e)}
         require(set(world.engines) == wanted | {"stranger"}, f"{set(world.engines)} != {wanted}")
         require(all(map(world.answers, wanted)), "a serving engine does not answer")
-        folders = {key.rpartition("/")[0] for key in world.files} - {f"{world.installation}/who"}
+        folders = {key.rpartition("/")[0] for key in world.files} - {
+            f"{world.installation}/who",
+            "snapshots",
+        }
         kept = {artifact_folder(world.installation, each.id) for each in live if each.artifact}
         require(folders == kept, f"the store has {folders}, and should have {kept}")
         require(f"{world.installation}/who/knows" in world.files, "an unknown folder was deleted")
@@ -260,6 +263,7 @@ async def tell(models, seed):
     gpu = {"gpu": "Sim", "memory_gb": 80, "serving_gpus": SERVING_GPUS, "profiling_gpus": 1}
     settings = {
         "hardware": {"gpu": gpu},
+        "snapshot_records": 10 if seed % 2 else None,
         "grace_seconds": 12,
         "short_grace_seconds": 3,
         "failed_seconds": 25,
@@ -277,7 +281,7 @@ async def tell(models, seed):
         await story.storm()
         await story.rest()
         await story.check_rest()
-        if seed % 4 == 0:
+        if seed % 3 == 0:
             await story.check_replay()
     told = (event for event in world.events if event.data.topic is not Topic.PROGRESS)
     return [(event.time, event.subject, event.data.event_type) for event in told]

@@ -155,7 +155,7 @@ class World:
 
     def put_file(self, key, data):
         self.files[key] = (bytes(data), self.time)
-        self.changes += 1
+        self.changes += not key.startswith("snapshots/")
 
     def delete_files(self, process, folder):
         keys = self.under(folder)

@@ -14,7 +14,6 @@ PACKAGES = {
     "etcd": "etcd=3.4",
     "kube-apiserver": "kubernetes-server=1.34",
     "helm": "kubernetes-helm=4.2",
-    "promtool": "prometheus=2.34",
     "docker-compose": "docker-compose=5",
 }
 FOLDER = TOOLS / "programs"
@@ -42,6 +41,17 @@ def program(name):
                 return shutil.which(name) or missing(why)
             stamp.write_text(wanted)
     return str(FOLDER / "bin" / name)
+
+
+def promtool():
+    """Debian's package is only unpacked, since installing it would start a server."""
+    folder = TOOLS / "prometheus"
+    if not (found := shutil.which("promtool") or shutil.which(folder / "usr/bin/promtool")):
+        folder.mkdir(parents=True, exist_ok=True)
+        unpack = "apt-get -qq download prometheus && dpkg -x prometheus_*.deb . && rm *.deb"
+        if subprocess.run(["sh", "-c", unpack], cwd=folder, capture_output=True).returncode:
+            missing("needs promtool on PATH, or Debian's package lists to fetch it from")
+    return found or str(folder / "usr/bin/promtool")
 
 
 @contextmanager

@@ -192,7 +192,8 @@ def _consumer(settings: Settings, **options: Any) -> Any:
         enable_auto_commit=False,
         auto_offset_reset="earliest",
         fetch_max_wait_ms=300,
-        max_partition_fetch_bytes=2 << 20,
+        max_partition_fetch_bytes=1 << 20,
+        fetch_max_bytes=4 << 20,
         **options,
     )
     return _started(consumer, settings)

@@ -30,7 +30,8 @@ def topic_config(topic: Topic, settings: Settings) -> dict[str, str]:
         case "forever":
             return {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
         case "compacted":
-            return {"cleanup.policy": "compact"}
+            # Only closed segments are compacted, and by default one stays open for a week.
+            return {"cleanup.policy": "compact", "segment.ms": "3600000"}
         case "expires":
             kept = round(settings.kept_for[topic].total_seconds() * 1000)
             # Only a closed segment is deleted, so on a quiet topic one must close in time.

@@ -76,6 +76,8 @@ class BusSettings(Section):
     `tiltyard doctor` reports a difference."""
     progress_retention_days: float = Field(30, gt=0)
     """How long submissions' logs are kept."""
+    snapshot_records: int | None = Field(5000, ge=1)
+    """After this many new records the reaper renews the snapshot, from which services start."""
     kafka_replication: int | None = Field(None, ge=1)
     """For new topics. By default 3, or as many brokers as there are."""
     kafka_tls: bool = False

@@ -33,7 +33,7 @@ OPEN_GATE = SafetyGate()
 
 def ineligible_reason(submission: Submission, gate: SafetyGate = OPEN_GATE) -> str | None:
     """Why the submission gets no battles; None if it gets them."""
-    if not submission.spec.chats:
+    if not submission.chats:
         return f"{submission.spec.submission_type} models do not battle"
     if not submission.serving:
         return f"it is {submission.status}"
@@ -106,7 +106,7 @@ def record_of(
         hardware=deployed.hardware if deployed else None,
         gpu_counts=deployed.gpu_counts if deployed else None,
         gpu_hours=(
-            sum(each.gpu_hours(now) for each in submission.allocations)
+            sum(each.span.gpu_hours(now) for each in submission.allocations)
             if submission.allocations
             else None
         ),

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.fold.archived import Archived, Recall
 from tiltyard_schemas.fold.control import Control
 from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.fold.summary import Summary
 from tiltyard_schemas.topics import FOLDED, Topic
 
 
@@ -20,6 +22,7 @@ class State:
 
     def apply(self, event: Event[Payload]) -> set[str]:
         """Takes in an event from its home partition. Returns the ids that it may have changed."""
+        self._revive(event)
         digest = _digest(event)
         if event.data.topic not in FOLDED or digest in self._seen:
             return set()
@@ -37,7 +40,21 @@ class State:
             self._live.pop(subject, None)
         return {subject}
 
+    def archive(self, submission_id: str, summary: Summary, recall: Recall) -> None:
+        """Stands for taking in all of a torn-down submission's events but those of `control`."""
+        controls = self.control.controls[submission_id]
+        self._submissions[submission_id] = Archived(submission_id, controls, summary, recall)
+
+    def _revive(self, event: Event[Payload]) -> None:
+        """A late event about an archived submission must meet all that came before it."""
+        archived, topic = self._submissions.get(event.subject), event.data.topic
+        if isinstance(archived, Archived) and topic in FOLDED and topic is not Topic.CONTROL:
+            del self._submissions[event.subject]
+            for earlier in archived.recall(event.subject):
+                self.apply(earlier)
+
     def has_seen(self, event: Event[Payload]) -> bool:
+        self._revive(event)
         return _digest(event) in self._seen
 
     def why_void(self, event: Event[Payload]) -> str | None:

@@ -8,6 +8,7 @@ from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.deploy import DEPLOY_STAGES, Allocated, Deployed, HealthChanged, Queued
 from tiltyard_schemas.events.quantize import Artifact, Quantized
 from tiltyard_schemas.events.ratings import RetirementAdvised
+from tiltyard_schemas.events.safety import SafetyScored
 from tiltyard_schemas.events.stages import (
     Checkpoint,
     Failure,
@@ -18,9 +19,11 @@ from tiltyard_schemas.events.stages import (
     StageName,
     StageStarted,
 )
+from tiltyard_schemas.events.stress import Profiled
 from tiltyard_schemas.events.submission import SubmissionCreated
 from tiltyard_schemas.events.teardown import DeploymentRemoved, TeardownBlocked, TornDown
 from tiltyard_schemas.fold.control import Controls
+from tiltyard_schemas.fold.summary import Span, Summary
 from tiltyard_schemas.record import Status
 from tiltyard_schemas.spec import SubmissionSpec
 
@@ -55,12 +58,11 @@ class Allocation:
     since: datetime
     until: datetime | None = None
 
-    def gpu_hours(self, now: datetime | None, since: datetime | None = None) -> float:
-        """Those that it is sure to have used: of its fewest replicas. Without `now`, a span
-        that has not ended counts nothing."""
-        end = min(filter(None, (self.until, now)), default=self.since)
-        seconds = (end - max(self.since, since or self.since)).total_seconds()
-        return max(seconds, 0) / 3600 * self.terms.gpus * self.terms.min_replicas
+    @property
+    def span(self) -> Span:
+        terms = self.terms
+        gpus = terms.gpus * terms.min_replicas
+        return Span(terms.role, gpus, terms.price_per_gpu_hour, self.since, self.until)
 
 
 @dataclass(slots=True)
@@ -148,6 +150,8 @@ class Submission:
                 self.torn_down = True
                 for allocation in self.allocated:
                     allocation.until = event.time
+                for facts in self._stages.values():
+                    facts.checkpoints.clear()
 
     def _facts(self, event: StageEvent, stage: StageName) -> StageFacts:
         return self._stages.setdefault((event.attempt, stage, event.run), StageFacts())
@@ -296,3 +300,31 @@ class Submission:
         if controls.teardown or controls.holds or not controls.deactivation:
             return None
         return max(filter(None, (controls.deactivation.time, controls.released)))
+
+    @property
+    def group(self) -> str:
+        return self.spec.group
+
+    @property
+    def chats(self) -> bool:
+        return self.spec.chats
+
+    @property
+    def summary(self) -> Summary:
+        spec, artifact = self.spec, self.artifact
+        safety, profile = self.result("safety", SafetyScored), self.result("profile", Profiled)
+        return Summary(
+            self.submitted,
+            spec.submission_type,
+            spec.group,
+            spec.model_name,
+            spec.developer_uid,
+            spec.labels,
+            tuple(each.span for each in self.allocations),
+            artifact.num_parameters if artifact else None,
+            safety.score if safety else None,
+            profile.throughput_3p7s if profile else None,
+            profile.throughput_at_budget if profile else None,
+            profile.hardware if profile else None,
+            profile.cost_per_thousand_requests if profile else None,
+        )

@@ -31,7 +31,7 @@ class Caller(NamedTuple):
         return ROLES.index(self.role) >= ROLES.index(role)
 
     def owns(self, submission: Submission) -> bool:
-        mine = self.role == "submitter" and submission.spec.developer_uid == self.name
+        mine = self.role == "submitter" and submission.summary.developer_uid == self.name
         return mine or self.role == "operator"
 
     def must_be(self, role: AccessRole) -> None:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 from tiltyard_chassis.bus import Bus, Message, Partition, home
 from tiltyard_chassis.follower import Follower, event_at_home, scan, subject_of
+from tiltyard_chassis.snapshots import Snapshot
 from tiltyard_schemas import Event, Logged, Payload, Topic
 from tiltyard_schemas.reports import LogLine
 from tiltyard_schemas.topics import FOLDED
@@ -18,11 +19,12 @@ FOLLOW_SECONDS = 0.5
 
 
 class History:
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, snapshot: Snapshot) -> None:
+        self._bus, self._snapshot = bus, snapshot
         self._spans = defaultdict[Topic, dict[str, list[int]]](dict)
         """By subject: the first and last offset of each cluster of its records, in turn."""
         follower = Follower(bus, (*_EVENT_TOPICS, Topic.PROGRESS), self._take)
+        follower.positions.update({p: at for p, at in snapshot.ends.items() if p.topic in FOLDED})
         self.run, self._catch_up = follower.run, follower.catch_up
 
     def _take(self, message: Message) -> None:
@@ -39,10 +41,10 @@ class History:
         """By their times, each once."""
         await self._catch_up()
         found = await asyncio.gather(*(self._read(topic, subject) for topic in _EVENT_TOPICS))
-        firsts: dict[object, Event[Payload]] = {}
+        firsts = {event.identity: event for event in self._snapshot.events(subject)}
         for _, event in (each for topic in found for each in topic):
             firsts.setdefault(event.identity, event)
-        return sorted(firsts.values(), key=lambda event: event.time)
+        return sorted(firsts.values(), key=lambda e: (e.time, _EVENT_TOPICS.index(e.data.topic)))
 
     async def logs(self, subject: str, after: int = -1) -> list[LogLine]:
         await self._catch_up()

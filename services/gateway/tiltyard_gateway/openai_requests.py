@@ -29,7 +29,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] = []
+    content: list[TextPart] = Field([], fail_fast=True)
     """Or a string."""
     name: Name | None = None
 
@@ -56,7 +56,7 @@ class ChatCompletionRequest(BaseModel):
 
     model: str
     """A submission's id, or an alias."""
-    messages: list[Message] = Field(min_length=1, max_length=10_000)
+    messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, le=1_000_000)
@@ -70,7 +70,7 @@ class ChatCompletionRequest(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=1)
     """It can lower the spec's `max_output_tokens`, and not raise it."""
     max_tokens: int | None = Field(None, ge=1)
-    stop: Annotated[list[Name], Field(max_length=64)] = []
+    stop: Annotated[list[Name], Field(max_length=64, fail_fast=True)] = []
     """Or one string. They add to the spec's stopping words."""
     seed: int | None = None
     stream: bool = False

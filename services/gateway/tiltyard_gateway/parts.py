@@ -20,7 +20,7 @@ class Parts:
     def __init__(self, context: Context, chat: Chat) -> None:
         self.context, self.chat = context, chat
         self.admissions = Admissions(context)
-        self.history = History(context.bus)
+        self.history = History(context.bus, context.view.snapshot)
         self.details = RatingDetails(context.bus)
         self.battles = Battles(context, chat)
         self.leaderboard = Leaderboard(context.view)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.fold.summary import Summary
 from tiltyard_schemas.reports import Usage
 
 BY_PATTERN = r"^(owner|stage|label(:.{1,200})?)$"
@@ -29,27 +30,29 @@ def usage(
     """By `label`, a submission counts under each of its labels; by `label:NAME`, under one."""
     totals = defaultdict[str, _Total](_Total)
 
-    def under(submission: Submission, stage: str) -> Iterator[_Total]:
-        for key in _keys(submission, by, stage):
-            totals[key].submissions.add(submission.id)
+    def under(name: str, summary: Summary, stage: str) -> Iterator[_Total]:
+        for key in _keys(summary, by, stage):
+            totals[key].submissions.add(name)
             yield totals[key]
 
-    for submission in submissions:
-        for allocation in submission.allocations:
-            if allocation.since >= until or (since and (allocation.until or until) <= since):
+    # In one order, so that every replica rounds alike.
+    for submission in sorted(submissions, key=lambda each: each.id):
+        summary = submission.summary
+        for span in summary.spans:
+            if span.since >= until or (since and (span.until or until) <= since):
                 continue
-            hours, price = allocation.gpu_hours(until, since), allocation.terms.price_per_gpu_hour
-            for total in under(submission, _STAGES[allocation.terms.role]):
+            hours, price = span.gpu_hours(until, since), span.price
+            for total in under(submission.id, summary, _STAGES[span.role]):
                 total.gpu_hours += hours
                 if price is None:
                     total.unpriced_gpu_hours += hours
                 else:
                     total.cost = (total.cost or 0) + hours * price
-        if submission.artifact and not submission.torn_down:
-            for total in under(submission, "quantize"):
+        if not submission.torn_down and submission.artifact:
+            for total in under(submission.id, summary, "quantize"):
                 total.storage_bytes += submission.artifact.size_bytes
         if saved := _saved(submission, since, until):
-            for total in under(submission, "serve"):
+            for total in under(submission.id, summary, "serve"):
                 total.gpu_hours_saved += saved
     rows = [
         Usage(**vars(total) | {"key": key, "submissions": len(total.submissions)})
@@ -58,13 +61,13 @@ def usage(
     return sorted(rows, key=lambda row: (-row.gpu_hours, row.key))
 
 
-def _keys(submission: Submission, by: str, stage: str) -> list[str]:
+def _keys(summary: Summary, by: str, stage: str) -> list[str]:
     if by == "stage":
         return [stage]
     if by == "owner":
-        return [submission.spec.developer_uid or NOBODY]
+        return [summary.developer_uid or NOBODY]
     only = by.partition(":")[2]
-    labels = submission.spec.labels.items()
+    labels = summary.labels.items()
     return [f"{name}={value}" for name, value in labels if only in ("", name)] or [NOBODY]
 
 
@@ -79,5 +82,5 @@ def _saved(submission: Submission, since: datetime | None, until: datetime) -> f
         return 0
     if not (since or retirement.time) <= retirement.time < until:
         return 0
-    serving = (each for each in submission.allocations if each.terms.role == "serving")
+    serving = (each for each in submission.summary.spans if each.role == "serving")
     return sum(each.gpu_hours(retirement.time) for each in serving) * (most / had - 1)

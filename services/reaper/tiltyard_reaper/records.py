@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tiltyard_chassis.bus import Message
 from tiltyard_chassis.context import Context
@@ -12,6 +12,7 @@ from tiltyard_chassis.follower import Follower
 from tiltyard_chassis.tasks import alongside
 from tiltyard_chassis.view import Changes
 from tiltyard_schemas.envelope import MAX_EVENT_BYTES
+from tiltyard_schemas.fold.archived import Archived
 from tiltyard_schemas.record import RecordChanged
 from tiltyard_schemas.topics import Topic
 
@@ -23,6 +24,7 @@ class Published(NamedTuple):
     digest: bytes
     sequence: int
     status: str
+    rating: bytes
 
 
 class Records:
@@ -52,7 +54,15 @@ class Records:
         await self._follower.catch_up()
         await context.view.catch_up()
         for submission in filter(None, map(context.view.state.get, ids)):
-            record, last = context.view.record(submission), self._published.get(submission.id)
+            last, rating = (
+                self._published.get(submission.id),
+                context.view.ratings.get(submission.id),
+            )
+            # Folding all of history again, only to find it unchanged, would take seconds.
+            gone = isinstance(submission, Archived) and last and last.status == "torndown"
+            if gone and last and last.rating == _digest(rating and rating.model_dump(mode="json")):
+                continue
+            record = context.view.record(submission)
             if last and last.digest == _digest(record.model_dump(mode="json")):
                 continue
             sequence = last.sequence + 1 if last else 1
@@ -72,12 +82,14 @@ class Records:
             del data["status_changed"]
             last = self._published.get(subject := event["subject"])
             sequence = max(sequence, last.sequence if last else 0)
-            self._published[subject] = Published(_digest(data), sequence, data["status"])
+            self._published[subject] = Published(
+                _digest(data), sequence, data["status"], _digest(data["rating"])
+            )
             # A reaper that had lost the lead may have written this, late.
             self._changes.add({subject})
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return
 
 
-def _digest(record: dict[str, Any]) -> bytes:
+def _digest(record: object) -> bytes:
     return blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=16).digest()

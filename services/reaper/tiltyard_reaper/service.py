@@ -10,6 +10,7 @@ from tiltyard_reaper.gauges import export_gauges
 from tiltyard_reaper.records import Records
 from tiltyard_reaper.removal import Removal
 from tiltyard_reaper.retirement import retire_and_expire
+from tiltyard_reaper.snapshotting import keep_snapshot
 from tiltyard_schemas.topics import Topic
 
 
@@ -20,6 +21,7 @@ def build(context: Context) -> Service:
             lambda: Removal(context).run(),
             lambda: Records(context).run(),
             partial(control, context, partial(retire_and_expire, context)),
+            partial(keep_snapshot, context),
             partial(export_gauges, context),
         ],
     )

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tiltyard_chassis.ranks import rank_ranges
 from tiltyard_chassis.view import View
-from tiltyard_schemas import Profiled, SafetyScored, Status
+from tiltyard_schemas import Status
 from tiltyard_schemas.arena import Standing
 from tiltyard_schemas.fold.records import ineligible_reason
 from tiltyard_schemas.fold.submission import Submission
@@ -88,39 +88,38 @@ class Leaderboard:
     def _refresh(self, ids: set[str]) -> None:
         changed = set()
         for submission in filter(None, map(self._view.state.get, sorted(ids))):
-            rows = self._groups[submission.spec.group]
+            rows = self._groups[submission.group]
             rated = submission.id in self._view.ratings
-            if submission.spec.chats and (rated or submission.serving):
+            if submission.chats and (rated or submission.serving):
                 rows[submission.id] = _row(self._view, submission)
             elif rows.pop(submission.id, None) is None:
                 continue
-            changed.add(submission.spec.group)
+            changed.add(submission.group)
         for name in changed:
             _place(list(self._groups[name].values()))
 
 
 def _row(view: View, submission: Submission) -> Row:
-    spec, artifact, status = submission.spec, submission.artifact, submission.status
-    rating, advice = view.ratings.get(submission.id), submission.advice
-    safety = submission.result("safety", SafetyScored)
-    profile = submission.result("profile", Profiled)
+    summary, status, rating = submission.summary, submission.status, view.ratings.get(submission.id)
+    name, owner, size = summary.model_name, summary.developer_uid, summary.num_parameters
+    advice = submission.advice if status == "deployed" else None
     measured = ("throughput_3p7s", "throughput_at_budget", "hardware", "cost_per_thousand_requests")
     rated = ("celo_rating", "ci_low", "ci_high", "flag", "win_ratio")
     counted = ("num_battles", "num_wins", "num_simulated")
     return {
         "submission_id": submission.id,
-        "display_name": spec.model_name or submission.id,
-        "developer_uid": spec.developer_uid,
-        "ranking_group": spec.group,
+        "display_name": name or submission.id,
+        "developer_uid": owner,
+        "ranking_group": summary.group,
         "status": status,
-        "model_size": model_size(artifact.num_parameters) if artifact else None,
-        "family_friendly_score": safety.score if safety else None,
+        "model_size": model_size(size) if size else None,
+        "family_friendly_score": summary.safety,
         "ineligible_reason": ineligible_reason(submission, view.gate),
-        "retirement_advice": advice.reason if advice and status == "deployed" else None,
-        "words": f"{submission.id}\n{spec.model_name or ''}\n{spec.developer_uid or ''}".casefold(),
-        **{name: getattr(profile, name, None) for name in measured},
-        **{name: getattr(rating, name, None) for name in rated},
-        **{name: getattr(rating, name, 0) for name in counted},
+        "retirement_advice": advice.reason if advice else None,
+        "words": f"{submission.id}\n{name or ''}\n{owner or ''}".casefold(),
+        **{field: getattr(summary, field) for field in measured},
+        **{field: getattr(rating, field, None) for field in rated},
+        **{field: getattr(rating, field, 0) for field in counted},
     }
 
 

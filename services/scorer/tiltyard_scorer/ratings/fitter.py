@@ -47,12 +47,12 @@ class Fitter:
         }
         self._touched = set()
         changed = filter(None, map(view.state.get, recounted | overwritten))
-        self._due |= {submission.spec.group for submission in changed}
+        self._due |= {submission.group for submission in changed}
 
         battling = defaultdict[str, set[str]](set)
         for submission in view.state.live():
             if submission.serving and not submission.controls.deactivation:
-                battling[submission.spec.group].add(submission.id)
+                battling[submission.group].add(submission.id)
         arms = [experiment.arms for experiment in view.state.control.experiments.values()]
         for name in sorted(self._due | set(self._fitted)):
             if name in self._due or self._fitted[name] != (battling[name], arms):
@@ -62,7 +62,7 @@ class Fitter:
 
     async def _fit(self, name: str, battling: set[str], arms: list[tuple[str, ...]]) -> None:
         context, view = self._context, self._context.view
-        members = sorted((each for each in view.state if each.spec.group == name), key=seniority)
+        members = sorted((each for each in view.state if each.group == name), key=seniority)
         group = Group(
             pairs={
                 (junior.id, senior): counts

@@ -1,6 +1,10 @@
 """What all workers have published on the `tallies` topic."""
 
 from collections import defaultdict
+from sys import intern
+from typing import NamedTuple
+
+import msgspec
 
 from tiltyard_chassis.bus import Bus, Message
 from tiltyard_chassis.follower import Follower, event_at_home
@@ -8,10 +12,24 @@ from tiltyard_schemas.events.ratings import StraysSentHome, Tallied
 from tiltyard_schemas.topics import Topic
 from tiltyard_scorer.ratings.tally import Row
 
+_ROWS = msgspec.msgpack.Decoder(Row)
+
+
+class PublishedRow(NamedTuple):
+    """A Tallied in a fifth of its memory. There is one for each submission and partition."""
+
+    packed: bytes
+    offset: int
+    voidings: int
+
+    @property
+    def opponents(self) -> Row:
+        return _ROWS.decode(self.packed)
+
 
 class PublishedTallies:
     def __init__(self, bus: Bus) -> None:
-        self.rows = defaultdict[str, dict[int, Tallied]](dict)
+        self.rows = defaultdict[str, dict[int, PublishedRow]](dict)
         """By submission, then by partition. The last written stands, as in compaction."""
         self.strays_sent: dict[int, int] = {}
         self.unchecked: set[tuple[str, int]] = set()
@@ -27,7 +45,7 @@ class PublishedTallies:
         for tallied in self.rows[junior].values():
             for senior, (wins, losses, ties, simulated) in tallied.opponents.items():
                 a, b, c, d = total.get(senior, (0, 0, 0, 0))
-                total[senior] = (a + wins, b + losses, c + ties, d + simulated)
+                total[intern(senior)] = (a + wins, b + losses, c + ties, d + simulated)
         return total
 
     def _take(self, message: Message) -> None:
@@ -43,6 +61,9 @@ class PublishedTallies:
                 event.data.offset, self.strays_sent.get(int(number), 0)
             )
         elif isinstance(event.data, Tallied):
-            self.rows[junior][int(number)] = event.data
+            junior, packed = intern(junior), msgspec.msgpack.encode(event.data.opponents)
+            self.rows[junior][int(number)] = PublishedRow(
+                packed, event.data.offset, event.data.voidings
+            )
             self.unchecked.add((junior, int(number)))
             self.unfitted.add(junior)

@@ -18,11 +18,11 @@ def verdict_of(vote: BattleJudged, state: State) -> Verdict | str:
         unknown = vote.model_b if a else vote.model_a
         return f"There is no submission {unknown}. Name a submission's id, not an alias or a repo."
     for each in (a, b):
-        if not each.spec.chats:
+        if not each.chats:
             return f"{each.id} is a {each.spec.submission_type} model. Vote between chat models."
-    if a.spec.group != b.spec.group:
+    if a.group != b.group:
         return (
-            f"{a.id} ranks in {a.spec.group}, and {b.id} in {b.spec.group}. "
+            f"{a.id} ranks in {a.group}, and {b.id} in {b.group}. "
             "Vote between submissions of one ranking group."
         )
     winner = {"model_a": a, "model_b": b}.get(vote.winner)

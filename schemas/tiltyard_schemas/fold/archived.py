@@ -1,0 +1,44 @@
+"""A torn-down submission whose events are folded only when somebody asks about its details."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.fold.control import Controls
+from tiltyard_schemas.fold.submission import Submission
+from tiltyard_schemas.fold.summary import Summary
+
+Recall = Callable[[str], Iterable[Event[Payload]]]
+"""Gives a submission's events, each once, and each partition's in order."""
+
+
+class Archived(Submission):
+    exists = torn_down = True
+
+    def __init__(self, submission_id: str, controls: Controls, summary: Summary, recall: Recall):
+        self.id, self.controls, self.recall = submission_id, controls, recall
+        self._summary, self.submitted = summary, summary.submitted
+
+    @property
+    def summary(self) -> Summary:
+        return self._summary
+
+    @property
+    def group(self) -> str:
+        return self._summary.group
+
+    @property
+    def chats(self) -> bool:
+        return self._summary.submission_type in ("chat", "blend")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_folded(self), name)
+
+
+@lru_cache(maxsize=200)
+def _folded(archived: Archived) -> Submission:
+    whole = Submission(archived.id, archived.controls)
+    for event in archived.recall(archived.id):
+        whole.apply(event)
+    return whole
