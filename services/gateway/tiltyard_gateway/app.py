@@ -29,13 +29,14 @@ from tiltyard_gateway.refusals import Refusal, RefusedError, answer
 from tiltyard_schemas.problems import explain
 
 ROUTERS: list[APIRouter] = [
+    # Routes are tried in turn, so those that users wait on come first.
+    chat_routes.router,
+    openai_routes.router,
     probe_routes.router,
     submission_routes.router,
     control_routes.router,
     operation_routes.router,
     arena_routes.router,
-    chat_routes.router,
-    openai_routes.router,
     console_routes.router,
 ]
 

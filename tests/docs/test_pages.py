@@ -1,0 +1,49 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compatibility.snapshot import offered
+from tests.support.environments import ROOT
+from tests.support.installation import installation
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_a_teams_week_runs_as_written(tmp_path):
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/week.md").read_text(), re.DOTALL)
+    with installation(tmp_path / "home") as site:
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        variables = site.variables() | {"PATH": path, "REPO": site.tiny()["model_repo"]}
+        for kind, code in blocks:
+            command = ["bash", "-ec", code] if kind == "sh" else [sys.executable, "-c", code]
+            done = subprocess.run(
+                command, env=variables, cwd=tmp_path, capture_output=True, text=True
+            )
+            assert done.returncode == 0, code + done.stdout + done.stderr
+            assert "Traceback" not in done.stderr
+        assert site.client.status("assistant").submission_id == "run-411"
+        assert site.client.status("run-412").max_replicas == 4
+        assert (tmp_path / "pairs.jsonl").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (path := page.parent / target if target else page).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", e).lower().replace(" ", "-") for e in headings]
+
+
+def test_every_command_and_flag_that_is_named_exists():
+    known = offered()
+    text = "".join(page.read_text() for page in PAGES)
+    for line in re.findall(r"(?:^|`)(tiltyard [a-z][^`\n#|]*)", text, re.MULTILINE):
+        words = line.split()
+        command = " ".join(words[:3]) if " ".join(words[:3]) in known else " ".join(words[:2])
+        flags = [f"{command} {word}" for word in words if word.startswith("-")]
+        assert {command, *flags} <= known, line
