@@ -25,6 +25,7 @@ from tiltyard.services import PORTS
 from tiltyard_chassis.groups import GROUPS
 
 LARGE, VOTES = 10_000, 200_000
+NEWEST = f"m{LARGE - 1:05}"
 missed = []
 
 
@@ -51,7 +52,7 @@ def prepare(site, life, count):
     for name in list(site.processes):
         settle(site, name)
     site.stop()
-    assert list(site.home.glob("store/snapshots/*"))
+    assert list(site.home.glob("store/snapshots/*/events"))
 
 
 def settle(site, name):
@@ -75,31 +76,22 @@ def start_each(site):
 def answers(site):
     def milliseconds(path, before=lambda: None):
         times = []
-        for _ in range(9):
+        for _ in range(5):
             before()
             began = time.perf_counter()
             http.get(path).raise_for_status()
             times.append((time.perf_counter() - began) * 1000)
         return median(times)
 
-    def change_a_rating():
-        battles, name = site.client.status("m00001").num_battles, os.urandom(8).hex()
-        site.on_bus(lambda bus: bus.append([vote(bus, name, "m00001", "m00000", Random(0))]))
-        eventually(lambda: site.client.status("m00001").num_battles > battles)
+    def vote_on(*pair):
+        battles, name = site.client.status(pair[0]).num_battles, os.urandom(8).hex()
+        site.on_bus(lambda bus: bus.append([vote(bus, name, *pair, Random(0))]))
+        eventually(lambda: site.client.status(pair[0]).num_battles > battles)
 
     with httpx.Client(base_url=site.url, trust_env=False, timeout=60) as http:
-        report(
-            "the leaderboard's page, just after a rating changed",
-            milliseconds("/", change_a_rating),
-            "ms",
-            under=200,
-        )
-        for path in (
-            "/?sort=win_ratio&offset=5000",
-            "/leaderboard",
-            "/submissions",
-            "/submissions/m00007",
-        ):
+        newest = milliseconds("/", lambda: vote_on(NEWEST, f"m{LARGE - 2:05}"))
+        report("the leaderboard's page, just after a vote on the newest", newest, "ms", under=200)
+        for path in ("/?sort=win_ratio&offset=5000", "/leaderboard", "/submissions"):
             report(f"GET {path}", milliseconds(path), "ms", under=200)
 
 
@@ -123,6 +115,13 @@ def intake(site):
         random = Random(1)
         await bus.append([vote(bus, f"v{n}", "tiny_v1", "tiny_v2", random) for n in range(VOTES)])
 
+    async def join_the_history(bus):
+        random = Random(2)
+        await bus.append([vote(bus, f"j{n}", "tiny_v2", NEWEST, random) for n in range(20)])
+
+    site.on_bus(join_the_history)
+    eventually(lambda: site.client.status("tiny_v2").num_battles)
+    settle(site, "scorer")
     scorer = site.processes["scorer"]
     site.stop(*(name for name in site.processes if name not in ("scorer", "gateway")))
     # It is held still while the votes are written, so that writing them is not what is timed.

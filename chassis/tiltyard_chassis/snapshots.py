@@ -18,6 +18,7 @@ from xxhash import xxh3_64_digest
 
 from tiltyard_chassis.bus import Bus, Message, Partition
 from tiltyard_chassis.follower import event_at_home, scan, scan_all
+from tiltyard_chassis.store import Store
 from tiltyard_schemas import Event, InstallationNamed, Payload, Topic, decode
 from tiltyard_schemas.events.stages import Checkpoint
 from tiltyard_schemas.fold.state import State
@@ -80,13 +81,19 @@ class Snapshot(msgspec.Struct):
         if (submission := state.get(subject)) and submission.torn_down:
             self.torn_down[subject] = submission.summary
 
-    def encode(self) -> bytes:
+    def copy(self) -> "Snapshot":
+        """It shares the records' bytes."""
+        return Snapshot(*map(dict, msgspec.structs.astuple(self)))
+
+    def save(self, store: Store, key: str) -> None:
         body = msgspec.msgpack.encode(self)
-        return _seal(body) + body
+        with store.upload(key, len(seal := _seal(body)) + len(body)) as upload:
+            upload.write(seal)
+            upload.write(body)
 
 
 def key_of(installation: str) -> str:
-    return f"snapshots/{installation}"
+    return f"snapshots/{installation}/events"
 
 
 def _seal(body: bytes | memoryview) -> bytes:

@@ -87,8 +87,7 @@ class View:
             else:
                 for event in snapshot.events(subject):
                     self.state.apply(event)
-        while snapshot.ratings:
-            subject, (time, value) = snapshot.ratings.popitem()
+        for subject, (time, value) in snapshot.ratings.items():
             if isinstance(rating := decode(value, Topic.RATINGS, time).data, Rated):
                 self.ratings[subject] = rating
         self._positions.update(snapshot.ends)

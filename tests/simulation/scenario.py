@@ -232,7 +232,7 @@ class Story:
         require(all(map(world.answers, wanted)), "a serving engine does not answer")
         folders = {key.rpartition("/")[0] for key in world.files} - {
             f"{world.installation}/who",
-            "snapshots",
+            f"snapshots/{world.installation}",
         }
         kept = {artifact_folder(world.installation, each.id) for each in live if each.artifact}
         require(folders == kept, f"the store has {folders}, and should have {kept}")

@@ -53,7 +53,7 @@ async def reward_inputs(
     """
     vocabulary, layout = reward.files.vocabulary, reward.layout(request, reply=False)
     parts, endings = parts_of(request), [Part("bot", vocabulary.plain(each)) for each in replies]
-    longest = max(endings, key=layout.cost)
+    _, longest = max(zip(layout.costs(endings), endings, strict=True))
     context = (await model_input(reward, [*parts, longest], layout)).parts[:-1]
     texts = [layout.render([*context, ending]) for ending in endings]
     return [

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from operator import add
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tiltyard_chassis.chat.chat_template import ChatTemplate, Message
@@ -44,8 +45,8 @@ class Layout(Protocol):
 
     def render(self, parts: Sequence[Part]) -> str: ...
 
-    def cost(self, part: Part) -> int:
-        """About how many tokens the part adds."""
+    def costs(self, parts: Sequence[Part]) -> list[int]:
+        """About how many tokens each part adds."""
 
 
 class FormatterLayout:
@@ -68,8 +69,8 @@ class FormatterLayout:
     def render(self, parts: Sequence[Part]) -> str:
         return "".join(map(self._fill, parts)) + self._ending
 
-    def cost(self, part: Part) -> int:
-        return self.vocabulary.count(self._fill(part))
+    def costs(self, parts: Sequence[Part]) -> list[int]:
+        return self.vocabulary.counts([self._fill(part) for part in parts])
 
     def _fill(self, part: Part) -> str:
         return _fill(self._formatter, part, self._names)
@@ -108,9 +109,10 @@ class TemplateLayout:
         messages = messages or [{"role": "user", "content": ""}]
         return self.template.render(messages, self.now, self.arguments)
 
-    def cost(self, part: Part) -> int:
-        around = self._around_a_turn if part.kind in ("user", "bot") else 0
-        return self.vocabulary.count(part.text) + around
+    def costs(self, parts: Sequence[Part]) -> list[int]:
+        counts = self.vocabulary.counts([part.text for part in parts])
+        around = (self._around_a_turn if part.kind in ("user", "bot") else 0 for part in parts)
+        return list(map(add, counts, around))
 
     @cached_property
     def _around_a_turn(self) -> int:
@@ -129,5 +131,5 @@ class BareLayout:
     def render(self, parts: Sequence[Part]) -> str:
         return "".join(part.text for part in parts)
 
-    def cost(self, part: Part) -> int:
-        return self.vocabulary.count(part.text)
+    def costs(self, parts: Sequence[Part]) -> list[int]:
+        return self.vocabulary.counts([part.text for part in parts])

@@ -1,7 +1,6 @@
 """Fits a conversation into a number of the model's own tokens."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
 
     The result is over the limit only if the layout is so with no part at all.
     """
-    vocabulary, cost = layout.vocabulary, cache(layout.cost)
+    vocabulary = layout.vocabulary
     parts = [_bounded(part, (limit + 1) * LONGEST_TOKEN) for part in parts]
     parts = [Part(part.kind, vocabulary.plain(part.text)) for part in parts]
 
@@ -33,6 +32,7 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
         text = layout.render(kept)
         return ModelInput(text, vocabulary.encode(text, framed=layout.framed), kept)
 
+    cost = _costs(parts, layout, limit)
     if _may_fit(parts, cost, limit) and len((whole := encoded(parts)).tokens) <= limit:
         return whole
     budget = limit - len(encoded([]).tokens)
@@ -43,6 +43,23 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
             return result
         # Tokens can merge or split where parts meet, so their costs do not quite add up.
         budget = min(budget, sum(map(cost, kept))) - (len(result.tokens) - limit)
+
+
+def _costs(parts: list[Part], layout: Layout, limit: int) -> Cost:
+    """The first cost that is asked for brings those of the newest parts too, in the same call."""
+    known: dict[Part, int] = {}
+
+    def cost(part: Part) -> int:
+        if part not in known:
+            wanted, room = [part], 0 if known else 5 * limit
+            for newer in reversed(parts):
+                if (room := room - len(newer.text) - 8) < 0:
+                    break
+                wanted.append(newer)
+            known.update(zip(wanted, layout.costs(wanted), strict=True))
+        return known[part]
+
+    return cost
 
 
 def _bounded(part: Part, characters: int) -> Part:

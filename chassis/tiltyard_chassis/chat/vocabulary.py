@@ -62,6 +62,9 @@ class Vocabulary:
     def count(self, text: str) -> int:
         return len(self.encode(text))
 
+    def counts(self, texts: list[str]) -> list[int]:
+        return list(map(len, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
+
     def first(self, text: str, count: int) -> str:
         """The start of a text, up to where its token after `count` begins."""
         text = text[: (count + 1) * LONGEST_TOKEN]

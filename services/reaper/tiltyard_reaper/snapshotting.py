@@ -6,10 +6,11 @@ from functools import partial
 
 import structlog
 
+from tiltyard_chassis.bus import Partition
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_chassis.follower import scan
-from tiltyard_chassis.snapshots import COVERED, Snapshot, key_of, open_snapshot
+from tiltyard_chassis.snapshots import COVERED, Snapshot, key_of
 
 LOOK_SECONDS = 30
 _AT_ONCE = 500
@@ -19,21 +20,21 @@ log = structlog.get_logger()
 
 
 async def keep_snapshot(context: Context) -> None:
-    covered = sum(context.view.snapshot.ends.values())
+    snapshot = context.view.snapshot
     while every := context.settings.snapshot_records:
         try:
-            if sum((await context.bus.end_offsets(COVERED)).values()) - covered >= every:
-                covered = sum((await _renew(context)).ends.values())
+            ends = await context.bus.end_offsets(COVERED)
+            if sum(ends.values()) - sum(snapshot.ends.values()) >= every:
+                snapshot = await _renew(context, snapshot.copy(), ends)
         except TiltyardError as error:
             log.warning(f"The snapshot was not renewed. {error}")
         await context.clock.sleep(LOOK_SECONDS)
 
 
-async def _renew(context: Context) -> Snapshot:
+async def _renew(context: Context, snapshot: Snapshot, ends: dict[Partition, int]) -> Snapshot:
     """Any snapshot is right for its own offsets, so two reapers that overlap do no harm."""
     bus, store, key = context.bus, context.store, key_of(context.installation)
-    snapshot = await open_snapshot(bus, await context.in_thread(partial(store.read, key)))
-    ends, changed = await bus.end_offsets(COVERED), set()
+    changed: set[str] = set()
     async with aclosing(scan(bus, dict.fromkeys(ends, 0) | snapshot.ends, ends)) as batches:
         async for batch in batches:
             for start in range(0, len(batch), _AT_ONCE):
@@ -43,5 +44,7 @@ async def _renew(context: Context) -> Snapshot:
         snapshot.summarize(subject)
         await asyncio.sleep(0)
     snapshot.ends = ends
-    await context.in_thread(partial(store.write, key, snapshot.encode()))
+    # A reaper that was killed may have left one half written.
+    await context.in_thread(partial(store.abort_uploads, key.rpartition("/")[0]))
+    await context.in_thread(partial(snapshot.save, store, key))
     return snapshot

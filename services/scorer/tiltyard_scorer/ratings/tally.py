@@ -16,7 +16,7 @@ Row = dict[str, tuple[int, int, int, int]]
 """A submission's wins, losses, ties and simulated votes against each earlier one."""
 
 _VOID = -1
-_PACK_FROM = 50_000
+_PACK_FROM = 10_000
 
 
 class Verdict(NamedTuple):
@@ -38,7 +38,7 @@ class Vote(NamedTuple):
 class Tally:
     """A function of the partition's votes, in their order, and of the voidings, in any.
 
-    A battle takes 32 bytes, in columns, so that millions fit and a voiding is one quick pass.
+    A battle takes 37 bytes, in columns, so that millions fit and a voiding is one quick pass.
     """
 
     def __init__(self) -> None:
@@ -47,20 +47,23 @@ class Tally:
         """Submissions whose rows have changed. Whoever publishes them empties it."""
         self._counts = defaultdict[str, dict[str, list[int]]](dict)
         self._battles = _Digests()
-        self._verdict_codes: dict[Verdict, int] = {}
-        self._source_codes: dict[str, int] = {}
-        self._verdicts, self._sources, self._times = array("i"), array("i"), array("d")
+        self._codes: dict[str, int] = {}
+        """Of submissions and of sources."""
+        self._juniors, self._seniors, self._sources = array("i"), array("i"), array("i")
+        self._kinds, self._times = array("b"), array("d")
 
     def count(self, votes: Sequence[Vote]) -> int:
         """Returns how many were their battle's first."""
         first = self._battles.add([xxh3_128_digest(vote.battle.encode()) for vote in votes])
-        verdicts, sources = self._verdict_codes, self._source_codes
+        codes = self._codes
         for position in first:
             _, verdict, source, time = votes[position]
             if self.voidings and any(each.covers(source, time) for each in self.voidings):
                 continue
-            self._verdicts.append(verdicts.setdefault(verdict, len(verdicts)))
-            self._sources.append(sources.setdefault(source, len(sources)))
+            self._juniors.append(codes.setdefault(verdict.junior, len(codes)))
+            self._seniors.append(codes.setdefault(verdict.senior, len(codes)))
+            self._sources.append(codes.setdefault(source, len(codes)))
+            self._kinds.append(2 * verdict.outcome + verdict.simulated)
             self._times.append(time.timestamp())
             self._add(verdict, 1)
         return len(first)
@@ -68,16 +71,18 @@ class Tally:
     def void(self, voiding: VotesVoided) -> None:
         """A voided vote stays its battle's first, so a repeat of it does not count either."""
         self.voidings.append(voiding)
-        source = self._source_codes.get(voiding.vote_source)
+        source = self._codes.get(voiding.vote_source)
         if source is None:
             return
-        codes, times = np.asarray(self._verdicts), np.asarray(self._times)
-        covered = (np.asarray(self._sources) == source) & (codes != _VOID)
+        kinds, times = np.asarray(self._kinds), np.asarray(self._times)
+        covered = (np.asarray(self._sources) == source) & (kinds != _VOID)
         covered &= (voiding.since.timestamp() <= times) & (times < voiding.until.timestamp())
-        verdicts = list(self._verdict_codes)
-        for code, times_cast in zip(*np.unique(codes[covered], return_counts=True), strict=True):
-            self._add(verdicts[code], -int(times_cast))
-        codes[covered] = _VOID
+        columns = [np.asarray(each)[covered] for each in (self._juniors, self._seniors, kinds)]
+        verdicts, counts = np.unique(columns, axis=1, return_counts=True)
+        names = list(self._codes)
+        for (junior, senior, kind), count in zip(verdicts.T.tolist(), counts.tolist(), strict=True):
+            self._add(Verdict(names[junior], names[senior], kind // 2, bool(kind % 2)), -count)
+        kinds[covered] = _VOID
 
     def row(self, junior: str) -> Row:
         return {
