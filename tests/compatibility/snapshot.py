@@ -3,10 +3,11 @@
 import gzip
 import inspect
 import json
+import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,9 +15,10 @@ import typer
 
 import tiltyard
 import tiltyard_schemas
-from tests.simulation.world import open_world
-from tests.support.installation import eventually, installation
+from tests.simulation.world import open_world, save_models
+from tests.support.installation import LIMITS, eventually, installation
 from tests.support.latency_curves import run_virtually
+from tests.support.local_hub import local_hub
 from tiltyard.cli import build_app
 from tiltyard_chassis.settings import Settings
 
@@ -71,15 +73,17 @@ def store_release(folder):
     """An embedded installation that has served, rated, failed and torn down, as it lies on disk."""
     folder.mkdir(parents=True)
     (folder / "offered.txt").write_text("".join(f"{line}\n" for line in sorted(offered())))
-    with tempfile.TemporaryDirectory() as home, installation(Path(home)) as site:
-        client, sizes = (
-            site.client,
-            {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1},
-        )
-        for seed, name in enumerate(("kept", "lost")):
-            client.submit(site.tiny(name, seed=seed, **sizes), name)
+    with ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory())
+        # From a hub, so that no record names a folder of this machine.
+        hub = stack.enter_context(local_hub(save_models(Path(home, "models")) / "good"))
+        os.environ["HF_ENDPOINT"] = hub.url
+        site = stack.enter_context(installation(Path(home)))
+        client = site.client
+        for name in ("kept", "lost"):
+            client.submit({"model_repo": f"tests/{name}", "generation_params": LIMITS}, name)
             site.wait(name)
-        client.submit({"model_repo": str(site.models / "missing")}, "failed")
+        client.submit("tests/failed@no-such-revision", "failed")
         client.create_experiment("trial", ["kept", "lost"])
         for step in ("start", "freeze", "end"):
             client.advance_experiment("trial", step)

@@ -45,6 +45,7 @@ def test_every_command_and_flag_that_is_named_exists():
     text = "".join(page.read_text() for page in PAGES)
     for line in re.findall(r"(?:^|`)(tiltyard [a-z][^`\n#|]*)", text, re.MULTILINE):
         words = line.split()
-        command = " ".join(words[:3]) if " ".join(words[:3]) in known else " ".join(words[:2])
+        nested = words[2:] and words[2].isalpha() and " ".join(words[:3]) in known
+        command = " ".join(words[: 3 if nested else 2])
         flags = [f"{command} {word}" for word in words if word.startswith("-")]
         assert {command, *flags} <= known, line

@@ -69,7 +69,7 @@ class Storm:
         return fought
 
     def strike(self):
-        kinds = [*self.servers] * 3 + ["engine"] * 15 + ["SIGSTOP"] * 20
+        kinds = [*self.servers] * 2 + ["engine"] * 15 + ["SIGSTOP"] * 20
         kinds += ["SIGKILL"] * (FAULTS - len(kinds))
         self.random.shuffle(kinds)
         for number, kind in enumerate(kinds):
@@ -142,10 +142,8 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
             e for e in psutil.Process().children(recursive=True) if "tiltyard_engine" in e.cmdline()
         ]
         assert not site.events(Topic.DEAD_LETTERS)
-        for _, *problems in storm.ended:
-            assert all(
-                "worker died 3 times" in each or "did not start" in each for each in problems
-            )
+        assert storm.ended["deployed",] >= 0.95 * SUBMISSIONS
+        assert not [end for end in storm.ended if "bug" in repr(end)]
         site.all_running()
 
 

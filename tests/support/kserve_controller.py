@@ -47,7 +47,10 @@ class Controller:
             template = repr((predictor["containers"], predictor["annotations"]))
             if name not in self.pods or self.pods[name].template != template:
                 self.end(name)
-                self.pods[name] = self.start(service, template)
+                try:
+                    self.pods[name] = self.start(service, template)
+                except FileNotFoundError:
+                    continue
             status = self.status(name)
             if repr(status) != self.pods[name].reported:
                 self.api.merge(f"{path}/status", {"status": status})
@@ -59,7 +62,10 @@ class Controller:
         uri, model, (port,) = variables["STORAGE_URI"], self.folder / name, free_ports(1)
         model.mkdir(exist_ok=True)
         client = self.s3.client()
-        for key in self.s3.keys(uri):
+        # SeaweedFS lists nothing while it starts. KServe's own download would fail, and be retried.
+        if not (keys := self.s3.keys(uri)):
+            raise FileNotFoundError(uri)
+        for key in keys:
             client.download_file(uri.split("/")[2], key, str(model / key.rpartition("/")[2]))
         here = {"/mnt/models": str(model), "0.0.0.0": "127.0.0.1", "8080": str(port)}
         arguments = [here.get(each, each) for each in container["args"]]

@@ -34,7 +34,7 @@ USERS = {"admin": ["Admin", "Read", "Write", "List", "Tagging"], "reader": ["Rea
 class S3:
     endpoint: str
     restart: Callable[[], None] | None = None
-    """Stops the server, and starts it again on the same data."""
+    """Kills the server, and starts it again on the same data."""
 
     def client(self, user="admin"):
         import boto3
@@ -116,14 +116,9 @@ def seaweedfs(folder):
             return False
         return True
 
-    processes = []
-
     def restart():
-        # In good order, since SeaweedFS does not sync what it has acknowledged.
-        while processes:
-            processes[0].terminate()
-            processes.pop().wait(120)
-        processes.append(serving.enter_context(running(command, log, takes_writes, cwd=folder)))
+        serving.close()
+        serving.enter_context(running(command, log, takes_writes, cwd=folder))
 
     with ExitStack() as serving:
         server.restart = restart

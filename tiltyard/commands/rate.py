@@ -54,12 +54,15 @@ def rate(votes_file: VotesFile, anchor: Anchor = None, as_json: JsonFlag = False
 
 def rate_file(path: Path, anchor: str | None = None) -> list[dict[str, Any]]:
     """One row for each model, the best first."""
+    from tiltyard_scorer.ratings.vote_files import read_votes
+
+    # Before SciPy is imported, so that a bad file is refused at once.
+    counts, against_itself = read_votes(path)
+
     from tiltyard_chassis.ranks import rank_ranges
     from tiltyard_schemas.events.ratings import Z_95
     from tiltyard_scorer.ratings.bradley_terry import Fit
-    from tiltyard_scorer.ratings.vote_files import read_votes
 
-    counts, against_itself = read_votes(path)
     if against_itself:
         print(f"Votes of a model against itself, left out: {against_itself:,}", file=sys.stderr)
     fit = Fit(counts)
