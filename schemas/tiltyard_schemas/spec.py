@@ -175,6 +175,11 @@ class SubmissionSpec(Strict):
             raise ValueError("model_repo and revision name different revisions; keep one")
         return {**data, "model_repo": repo, "revision": revision or data.get("revision")}
 
+    @field_validator("submission_type", "profile", "guard_format", mode="before")
+    @classmethod
+    def _keyword_in_any_case(cls, keyword: Any) -> Any:
+        return keyword.strip().lower() if isinstance(keyword, str) else keyword
+
     @field_validator("model_repo")
     @classmethod
     def _repo_or_folder(cls, repo: str | None) -> str | None:

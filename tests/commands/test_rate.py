@@ -92,3 +92,12 @@ def test_the_command_prints_json_or_a_table_and_exits_2_on_bad_input(tmp_path):
     refused = run(tmp_path / "missing.csv", "--json")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "Traceback" not in refused.stderr
+
+
+def test_two_spellings_of_a_name_are_one_model_or_a_message(tmp_path):
+    path = tmp_path / "votes.csv"
+    path.write_text("winner,loser\ncaf\u00e9,gpt\ngpt,cafe\u0301\n", "utf-8")
+    assert [row["num_battles"] for row in rate_file(path)] == [2, 2]
+    path.write_text("winner,loser\nllama,gpt\nGPT,llama\n")
+    with pytest.raises(BadInputError, match="both 'GPT' and 'gpt'"):
+        rate_file(path)

@@ -78,7 +78,7 @@ def test_a_gate_is_a_figure_a_comparison_and_a_number(text):
 
 
 def test_settings_come_from_a_variable_then_the_file_then_the_preset(tmp_path, monkeypatch):
-    text = 'preset = "small"\nGrace-Seconds = 5\nprobe_seconds = 1\nfailed_seconds = "none"\n'
+    text = 'preset = "Small"\nGrace-Seconds = 5\nprobe_seconds = 1\nfailed_seconds = "none"\n'
     (tmp_path / "settings.toml").write_text(text, "utf-8-sig", newline="\r\n")
     monkeypatch.setenv("TILTYARD_PROBE_SECONDS", "2")
     found = load_settings(home=tmp_path)
@@ -87,3 +87,8 @@ def test_settings_come_from_a_variable_then_the_file_then_the_preset(tmp_path, m
     (tmp_path / "settings.toml").write_text("grace_second = 5")
     with pytest.raises(BadInputError, match="Did you mean grace_seconds"):
         load_settings(home=tmp_path)
+
+
+def test_a_specs_keywords_may_be_in_any_case():
+    spec = SubmissionSpec(model_repo="o/n", profile="FP8", submission_type=" Reward")
+    assert (spec.profile, spec.submission_type) == ("fp8", "reward")

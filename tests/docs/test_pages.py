@@ -8,7 +8,7 @@ import pytest
 
 from tests.compatibility.snapshot import offered
 from tests.support.environments import ROOT
-from tests.support.installation import installation
+from tests.support.installation import installation, on_kafka
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -49,3 +49,15 @@ def test_every_command_and_flag_that_is_named_exists():
         command = " ".join(words[: 3 if nested else 2])
         flags = [f"{command} {word}" for word in words if word.startswith("-")]
         assert {command, *flags} <= known, line
+
+
+def test_the_readmes_producer_submits(kafka, tmp_path):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    with installation(tmp_path, start=False, **on_kafka(kafka)) as site:
+        site.start("gateway")
+        program = program.replace("127.0.0.1:9092", kafka.address)
+        program = program.replace(
+            '"tiltyard.submission', f'"{site.settings.topic_prefix}submission'
+        )
+        subprocess.run([sys.executable, "-c", program], check=True)
+        assert site.client.status("smol_v1").status == "pending"

@@ -49,13 +49,15 @@ def up(
     ] = None,
 ) -> None:
     """Run every service on this machine, until Ctrl-C."""
-    from tiltyard.supervisor import supervised
     from tiltyard_chassis.settings import load_settings
 
     given = {"home": home, "port": port, "local_roots": local_root or None}
     settings = load_settings(**given)
     if "preset" not in settings.model_fields_set:
         settings = load_settings(**given, preset="small")
+
+    from tiltyard.supervisor import supervised
+
     variables = {
         "TILTYARD_HOME": str(settings.home),
         "TILTYARD_PRESET": settings.preset,

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
@@ -31,11 +31,14 @@ def gather(model: type[SettingsT], given: dict[str, Any]) -> SettingsT:
     path = Path(named).expanduser() if named else home / FILE_NAME
     if named or os.path.isfile(path):  # noqa: PTH113 (Path raises where it may not look)
         values = _from_file(model, path) | values
-    if values.get("preset") == "small":
+    if str(values.get("preset")).strip().lower() == "small":
         values = SMALL | values
     for name, value in values.items():
-        if value == NONE and "None" in str(model.model_fields[name].annotation):
+        kind, word = model.model_fields[name].annotation, str(value).strip().lower()
+        if word == NONE and "None" in str(kind):
             values[name] = None
+        elif get_origin(kind) is Literal:
+            values[name] = next((each for each in get_args(kind) if each.lower() == word), value)
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -105,7 +105,7 @@ class Keeper:
                 raise TransientError(f"{self._name} was deleted while it started.", "")
             if observed.phase == "failed":
                 raise EngineFailedError(
-                    f"Its engine did not start: {observed.reason}",
+                    f"Its engine did not start: {str(observed.reason).rstrip('.')}.",
                     "Check that the engine supports this model and has the memory, then retry it.",
                 )
             silence = await self._silence(deployment) if observed.phase == "running" else ""

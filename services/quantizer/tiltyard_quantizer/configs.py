@@ -10,6 +10,7 @@ from tiltyard_quantizer.sources import Source
 Config = dict[str, Any]
 
 MAX_SMALL_FILE_BYTES = 2**27
+_FIRST_READ_BYTES = 2**24
 # Repos of these types often still ship the code that transformers has since taken in.
 _BUILT_IN_TYPES = (
     *("cohere", "dbrx", "deepseek_v2", "deepseek_v3", "exaone4", "falcon", "gemma", "gemma2"),
@@ -22,7 +23,9 @@ _BUILT_IN_HEADS = ("forcausallm", "forsequenceclassification")
 
 def read_small_file(source: Source, file: str) -> bytes:
     """The whole of a file that is not weights. Text comes as UTF-8 without a byte-order mark."""
-    data, size = source.peek(file, MAX_SMALL_FILE_BYTES)
+    data, size = source.peek(file, _FIRST_READ_BYTES)
+    if len(data) < size <= MAX_SMALL_FILE_BYTES:
+        data, size = source.peek(file, MAX_SMALL_FILE_BYTES)
     if size > MAX_SMALL_FILE_BYTES:
         raise _too_large(file)
     if data.startswith(LFS_POINTER):

@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
+from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.tables import Table, read_table
 from tiltyard_scorer.ratings.pair_counts import LOSS, TIE, WIN, Indices, PairCounts
 
@@ -48,6 +50,13 @@ def read_votes(path: Path) -> VoteFile:
             f"the file names {len(models):,} models, and the limit is {MAX_MODELS:,}.",
             f"Check that {' and '.join(table.layout[:2])} hold models' names, not their replies.",
         )
+    spellings: dict[str, str] = {}
+    for model in models:
+        if (other := spellings.setdefault(normalize("NFKC", model).casefold(), model)) != model:
+            raise BadInputError(
+                f"{path} names both {other[:80]!r} and {model[:80]!r}.",
+                "If they are one model, spell it one way. If not, rename one.",
+            )
     index = {model: position for position, model in enumerate(models)}
     first, second = (side.mapped(index.__getitem__) for side in sides)
     if table.layout == ("winner", "loser"):
@@ -107,7 +116,7 @@ def _column(table: Table, name: str) -> _Column:
         texts = ("" if cell is None else str(cell) for cell in cells)
         codes = np.array([seen.setdefault(text, len(seen)) for text in texts], np.intp)
         values = list(seen)
-    column = _Column([value.strip() for value in values], codes)
+    column = _Column([normalize("NFC", value.strip()) for value in values], codes)
     if "" in column.texts:
         row = int(column.mapped(bool).argmin())
         raise table.error(row, f"{name} is empty.", "Fill it in, or remove the row.")

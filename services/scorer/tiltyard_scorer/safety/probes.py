@@ -104,7 +104,7 @@ def _from_openai(
 ) -> tuple[str, list[dict[str, str]]]:
     system, turns = [], []
     for message in messages:
-        role, content = str(message.get("role")).lower(), message.get("content")
+        role, content = str(message.get("role")).strip().lower(), message.get("content")
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             parts = [part.get("text") for part in content]
             content = "\n".join(map(str, parts)) if all(parts) else None
