@@ -1,5 +1,6 @@
 import asyncio
 
+from tests.simulation.engines import VirtualChat
 from tests.simulation.outside import MemoryStore
 from tests.simulation.process import Process
 from tests.simulation.world import SERVICES, open_world
@@ -90,3 +91,30 @@ async def test_an_outage_is_outlasted_up_to_the_deadline(models, monkeypatch):
         await world.until(world.settled, 700)
         assert (await record(http, "patient"))["status"] == "deployed"
         assert (await record(http, "unlucky"))["failure"]["cause"] == "The store is down."
+
+
+@virtual
+async def test_an_outage_during_the_check_is_not_held_against_the_model(models, monkeypatch):
+    outages = [TransientError("The store is down.", "")] * 40
+
+    async def exercise(*_, **__):
+        if outages:
+            raise outages.pop()
+
+    monkeypatch.setattr(VirtualChat, "exercise", exercise)
+    async with open_world(models) as world, world.gateway() as http:
+        await submit(world, http, "m")
+        assert (world.state.get("m").status, outages) == ("deployed", [])
+
+
+@virtual
+async def test_an_engine_that_dies_as_it_starts_gets_a_second_chance(models):
+    async with open_world(models) as world, world.gateway() as http:
+
+        def kill_the_first():
+            for engine in world.engines.values():
+                engine.dead, world.each_step = True, lambda: None
+
+        world.each_step = kill_the_first
+        await submit(world, http, "m")
+        assert world.state.get("m").status == "deployed"

@@ -41,7 +41,7 @@ class Keeper:
             observed = await self._start()
         except EngineFailedError:
             # Once more: what ended it may have had nothing to do with the model.
-            observed = await self._start()
+            observed = await self._start(anew=True)
         terms = self._deployment.terms
         return Deployed(
             role=terms.role,
@@ -103,7 +103,14 @@ class Keeper:
             observed = await cluster.observe(self._name)
             if observed is None:
                 raise TransientError(f"{self._name} was deleted while it started.", "")
-            if observed.phase == "failed":
+            waited = context.clock.monotonic() - began
+            # For a moment after a restart, KServe still shows the failure of the engine before.
+            anew = (
+                anew
+                and observed.phase == "failed"
+                and waited < MISSES * context.settings.probe_seconds
+            )
+            if observed.phase == "failed" and not anew:
                 raise EngineFailedError(
                     f"Its engine did not start: {str(observed.reason).rstrip('.')}.",
                     "Check that the engine supports this model and has the memory, then retry it.",
@@ -111,7 +118,6 @@ class Keeper:
             silence = await self._silence(deployment) if observed.phase == "running" else ""
             if silence is None:
                 return observed
-            waited = context.clock.monotonic() - began
             if waited > limit:
                 raise PermanentError(
                     f"Its engine did not answer within {limit:g} s. {observed.reason or silence}",

@@ -1,6 +1,6 @@
 """The check and the profile of a submission's deployments."""
 
-from tiltyard_chassis.chat import Chat, EngineFullError, EngineTimeoutError, EngineUnavailableError
+from tiltyard_chassis.chat import Chat, EngineTimeoutError
 from tiltyard_chassis.errors import PermanentError, TiltyardError, TransientError
 from tiltyard_chassis.service import Job
 from tiltyard_chassis.sizing import hardware_of
@@ -71,9 +71,8 @@ async def profile(job: Job) -> Profiled:
 
 
 def _is_outage(error: TiltyardError) -> bool:
-    """An engine that is restarting, or a reward model that is full, says nothing of the model."""
-    down = isinstance(error, EngineUnavailableError | EngineFullError)
-    return down and not isinstance(error, EngineTimeoutError)
+    """An engine that is restarting, or a store that is down, says nothing of the model."""
+    return isinstance(error, TransientError) and not isinstance(error, EngineTimeoutError)
 
 
 async def _wait_for_named_models(job: Job) -> None:
