@@ -8,7 +8,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tests.quantizer.running import plan_of, quantized
 from tests.support.s3 import BUCKET
-from tiltyard_chassis.errors import BadInputError, StoppedError
+from tiltyard_chassis.errors import BadInputError, PermanentError, StoppedError
 from tiltyard_chassis.origins import check_origin
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.store.folder import FolderStore
@@ -119,3 +119,14 @@ def test_a_model_in_s3_is_pinned_by_its_etags(s3, tiny_llama, tmp_path):
     )
     with pytest.raises(BadInputError, match="changed while it was being read"):
         quantize(pinned, FolderStore(tmp_path), "mixed", Run())
+
+
+def test_a_twin_that_cannot_be_copied_is_made_anew(tiny_llama, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermanentError("Could not copy: InvalidArgument.", "")
+
+    store = FolderStore(tmp_path)
+    first = quantize(plan_of(tiny_llama), store, "first", Run())
+    monkeypatch.setattr(store, "copy", refuse)
+    second = quantize(plan_of(tiny_llama), store, "second", Run(twins=["first"]))
+    assert (second["reused_from"], second["files"]) == (None, first["files"])

@@ -49,9 +49,12 @@ def test_the_fixed_sweep_reproduces_the_published_levels(published, curve):
 
 def test_the_adaptive_sweep_finds_the_figure_in_a_third_of_the_time(published, curve):
     results = [run_virtually(sweep_against(CurveServer(curve, 0.08, seed))) for seed in range(20)]
-    assert sum(abs(result.throughput_3p7s / 1.24 - 1) <= 0.03 for result in results) >= 19
+    near = sum(abs(result.throughput_3p7s / 1.24 - 1) <= 0.03 for result in results)
+    assert near >= 19
     theirs = sum(200 / level.throughput for level in published)
-    assert max(sum(level.seconds for level in each.latencies) for each in results) <= theirs / 3
+    ours = max(sum(level.seconds for level in each.latencies) for each in results)
+    print(f"{near} of 20 within 3%, in at most {ours:.0f} s; the fixed sweep takes {theirs:.0f} s")
+    assert ours <= theirs / 3
 
 
 @pytest.mark.parametrize("crossing", [2, 2.2, 60])

@@ -10,7 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from tiltyard_chassis.errors import BadInputError, StoppedError, TiltyardError, TransientError
+from tiltyard_chassis.errors import (
+    BadInputError,
+    PermanentError,
+    StoppedError,
+    TiltyardError,
+    TransientError,
+)
 from tiltyard_chassis.store import Store
 from tiltyard_quantizer.calibration import Calibration
 from tiltyard_quantizer.lanes import Lane
@@ -89,8 +95,8 @@ def quantize(plan: Plan, store: Store, folder: str, run: Run) -> Manifest:
 def _reuse(store: Store, folder: str, fingerprint: str, twins: Sequence[str]) -> Manifest | None:
     for twin in twins:
         if manifest := complete_manifest(store, twin, fingerprint):
-            # The twin may be torn down meanwhile.
-            with suppress(FileNotFoundError):
+            # The twin may be torn down meanwhile, which each S3 server reports in its own way.
+            with suppress(FileNotFoundError, PermanentError):
                 for name in manifest["files"]:
                     store.copy(f"{twin}/{name}", f"{folder}/{name}")
                 return {**manifest, "reused_from": twin, "resumed_shards": 0, "seconds": {}}
