@@ -78,6 +78,7 @@ class Storm:
             name = self.random.choice(sorted(self.site.processes))
             if kind in self.servers:
                 self.servers[kind].restart()
+                time.sleep(2)
             elif kind == "engine":
                 self.kill_an_engine()
             elif kind == "SIGSTOP":
@@ -87,8 +88,15 @@ class Storm:
             else:
                 self.site.kill(name)
                 self.site.start(name, wait=False)
-            self.site.all_running()
+            self.revive()
         return Counter(kinds)
+
+    def revive(self):
+        """A service that finds no Kafka as it starts says so and ends, and its pod starts again."""
+        for name, process in list(self.site.processes.items()):
+            if process.poll() is not None:
+                assert "did not answer" in self.site.log(name)[-500:], self.site.log(name)[-3000:]
+                self.site.start(name, wait=False)
 
     def kill_an_engine(self):
         pods = eventually(
@@ -101,7 +109,8 @@ class Storm:
 @pytest.mark.timeout(3600)
 def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
     with ExitStack() as stack:
-        kafka = stack.enter_context(on_java(tmp_path))
+        # A broker that was killed cannot register again until its old session has run out.
+        kafka = stack.enter_context(on_java(tmp_path, None, {"broker.session.timeout.ms": 9000}))
         s3 = stack.enter_context(seaweedfs(Path(stack.enter_context(TemporaryDirectory()))))
         api = stack.enter_context(api_server(tmp_path, shared / "crds"))
         namespace, store = api.new_namespace(), s3.new_folder()
