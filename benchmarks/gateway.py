@@ -1,7 +1,8 @@
 """What the gateway adds to a chat request of 1,024 tokens, beside asking its engine directly.
 
 The gateway is a process of its own, with SmolLM2's tokenizer. The engine answers at once, with
-eight replies of 64 tokens and their log-probabilities. Every conversation is new, and too long.
+eight replies of 64 tokens and their log-probabilities. Every conversation has over 100 turns and
+must be cut to fit. Either it goes on, by two turns a request, or all of it is new.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 from random import Random
-from statistics import median, quantiles
+from statistics import median
 
 import aiohttp
 
@@ -44,7 +45,24 @@ async def timed(session, url, body):
     return (time.perf_counter() - began) * 1000
 
 
-async def measure(site):
+def conversations(goes_on):
+    random = Random(goes_on)
+
+    def unheard():
+        talk = small_talk(random, 1000).model_dump(mode="json")
+        for turn in talk["chat_history"]:
+            turn["message"] += " " + "".join(random.choices("abcdefghijklmnopqrstuvwxyz", k=6))
+        return talk
+
+    body = unheard()
+    for _ in range(REQUESTS + 50):
+        new = unheard()
+        history = [*body["chat_history"][2:], *new["chat_history"][:2]]
+        body = body | {"chat_history": history} if goes_on else new
+        yield body
+
+
+async def measure(site, goes_on):
     replies = [(" word" * 64, [2229] * 64, [-1.0 - number] * 64) for number in range(8)]
     async with stub_engine(answering(completions(*replies))) as engine:
         async with open_stand(site.home) as stand:
@@ -56,10 +74,9 @@ async def measure(site):
         )
         try:
             await gateway.stderr.readline()
-            random, through, direct = Random(0), [], []
+            through, direct = [], []
             async with aiohttp.ClientSession() as session:
-                for _ in range(REQUESTS + 50):
-                    body = small_talk(random, 1100).model_dump(mode="json")
+                for body in conversations(goes_on):
                     through.append(await timed(session, f"{site.url}/submissions/m/chat", body))
                     sent = engine.bodies.pop()
                     assert len(sent["prompt"]) > 1015, len(sent["prompt"])
@@ -71,15 +88,14 @@ async def measure(site):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as home, installation(Path(home), start=False) as site:
-        through, direct = asyncio.run(measure(site))
-    for name, times in (("through the gateway", through), ("to the engine", direct)):
-        print(
-            f"{name:20} median {median(times):5.2f} ms, p99 {quantiles(times, n=100)[-1]:5.2f} ms"
-        )
-    print(f"The gateway adds {(added := median(through) - median(direct)):.2f} ms.")
-    if added >= MOST_MS:
-        sys.exit(f"Missed: under {MOST_MS} ms.")
+    missed = []
+    for name, goes_on in (("a conversation that goes on", True), ("one that is all new", False)):
+        with tempfile.TemporaryDirectory() as home, installation(Path(home), start=False) as site:
+            through, direct = map(median, asyncio.run(measure(site, goes_on)))
+        print(f"{name:30}adds {through - direct:.2f} ms to the engine's own {direct:.2f} ms")
+        missed += [name] * (through - direct >= MOST_MS)
+    if missed:
+        sys.exit(f"Missed: under {MOST_MS} ms for {' and '.join(missed)}.")
 
 
 if __name__ == "__main__":

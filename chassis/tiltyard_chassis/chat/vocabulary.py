@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 LONGEST_TOKEN = 32
 """No real text has more characters a token, on average. It bounds the work on a huge message."""
 _OVERLAP = 256
+_REMEMBERED = 100_000
 
 
 class Vocabulary:
@@ -16,6 +17,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self._counts: dict[int, int] = {}
         self.special: dict[str, int] = {
             token.content: index
             for index, token in tokenizer.get_added_tokens_decoder().items()
@@ -63,7 +65,16 @@ class Vocabulary:
         return len(self.encode(text))
 
     def counts(self, texts: list[str]) -> list[int]:
-        return list(map(len, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
+        """Each turn of a conversation is sent again with the next, so counts are remembered."""
+        counts = [self._counts.get(hash(text), -1) for text in texts]
+        if new := [place for place, count in enumerate(counts) if count < 0]:
+            if len(self._counts) > _REMEMBERED:
+                self._counts = {}
+            batch = [texts[place] for place in new]
+            encoded = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            for place, tokens in zip(new, encoded, strict=True):
+                counts[place] = self._counts[hash(texts[place])] = len(tokens)
+        return counts
 
     def first(self, text: str, count: int) -> str:
         """The start of a text, up to where its token after `count` begins."""

@@ -26,6 +26,7 @@ from tiltyard_scorer.ratings.verdicts import verdict_of
 VOTES = Counter("tiltyard_votes", "Battles that this replica has tallied, recounts included.")
 
 _REFUSALS_AT_ONCE = 64
+_BACKLOG = 2000
 
 
 @dataclass
@@ -116,10 +117,15 @@ class Counting:
 
     async def _unstick(self) -> None:
         """A partition may go to another worker and come back unnoticed. What that one committed
-        is then never delivered here."""
+        is then never delivered here. A long backlog is read here too, since Faust is slower."""
         ends = await self._context.bus.end_offsets([Topic.BATTLES])
-        stuck = (each for each, share in self._shares.items() if share.offset == share.behind_at)
-        await self._read({partition: ends[partition] for partition in stuck})
+        await self._read(
+            {
+                partition: ends[partition]
+                for partition, share in self._shares.items()
+                if share.offset == share.behind_at or ends[partition] - share.offset > _BACKLOG
+            }
+        )
         for partition, share in self._shares.items():
             share.behind_at = share.offset if share.offset < ends[partition] else None
 
