@@ -1,5 +1,7 @@
 """A stand-in for KServe's controller: it runs each InferenceService's engine as a local process."""
 
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -77,7 +79,9 @@ class Controller:
             command = [sys.executable, "-m", "tiltyard_engine"]
             command += [word for pair in pairs if pair[0] not in _ONLY_VLLMS for word in pair]
         with (self.folder / f"{name}.log").open("w") as log:
-            process = subprocess.Popen(command, env=vllm_variables(), stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, env=vllm_variables(), stdout=log, stderr=log, start_new_session=True
+            )
         return Pod(process, f"http://127.0.0.1:{port}", template)
 
     def status(self, name):
@@ -94,7 +98,9 @@ class Controller:
 
     def end(self, name):
         if pod := self.pods.pop(name, None):
-            pod.process.kill()
+            # vLLM has a child, which would outlive it.
+            with suppress(ProcessLookupError):
+                os.killpg(pod.process.pid, signal.SIGKILL)
             pod.process.wait()
 
 
