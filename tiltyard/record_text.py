@@ -23,6 +23,8 @@ def print_record(record: SubmissionRecord, as_json: bool = False) -> None:
 
 def status_of(record: SubmissionRecord) -> str:
     detail = "unhealthy" if record.unhealthy else record.stage
+    if record.status == "protected" and record.deactivation:
+        detail = detail or "deactivated"
     return f"{record.status} ({detail})" if detail else record.status
 
 
@@ -74,6 +76,8 @@ def _figures(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
         yield "Profile", headline(record.performance)
     if safety := record.safety:
         score = f"{safety.score:.3f} (standard error {safety.standard_error:.3f})"
+        if safety.interval:
+            score += f", somewhere from {safety.interval[0]:.2f} to {safety.interval[1]:.2f}"
         yield "Safety", f"{score}, from {safety.samples:,} replies judged by {safety.judge}"
     if rating := record.rating:
         interval = rating.flag or f"95%: {rating.ci_low:.0f} to {rating.ci_high:.0f}"

@@ -32,7 +32,9 @@ from tiltyard_schemas.topics import FOLDED
 
 T = TypeVar("T")
 Since = Annotated[str | None, typer.Option(help="A time, or an age such as 2h.")]
-Subject = Annotated[str | None, typer.Option("--submission", "--subject", help="Only this id.")]
+Subject = Annotated[
+    str | None, typer.Option("--submission", "--subject", help="Only this id; not an alias.")
+]
 
 
 def _settings() -> Settings:

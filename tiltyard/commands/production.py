@@ -100,4 +100,5 @@ def void_votes(
         print_json(voided)
     else:
         span = f"{voided.since:%Y-%m-%d %H:%M:%S} to {voided.until:%Y-%m-%d %H:%M:%S %Z}"
-        print(plain(f"The votes of {source} from {span} no longer count."))
+        print(plain(f"Any votes whose source is exactly {source!r}, from {span}, no longer count."))
+        print("`tiltyard events --topic battles --since 1h` shows the sources that there are.")

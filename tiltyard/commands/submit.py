@@ -113,6 +113,8 @@ def _fields_of(source: str) -> dict[str, Any]:
         return {"model_repo": str(path.resolve())}
     if path.suffix.lower() in SUFFIXES or (source.strip() and os.path.lexists(path)):
         return read_spec(path)
+    if source.strip().startswith((".", "~")):
+        raise BadInputError(f"There is no file or folder {source}.", "Check its path.")
     return {"model_repo": source}
 
 

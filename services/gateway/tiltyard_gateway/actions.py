@@ -120,7 +120,10 @@ async def act(
     if reason:
         remedy = f"See `tiltyard status {submission.id}`."
         if action == "teardown":
-            remedy = "Release its holds first, or as an operator add --force."
+            remedy = (
+                "End its holds with `release`, `aliases --remove` or `experiment end`, or by "
+                "tearing down the submission that holds it. An operator may add --force."
+            )
         raise RefusedError(409, reason, remedy, status=submission.status)
 
 
