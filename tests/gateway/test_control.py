@@ -181,3 +181,13 @@ async def test_a_control_event_of_a_newer_version_stops_all_deleting(models):
         assert "tiltyard_unknown_control_events 1.0" in (await http.get("/metrics")).text
         ok(await http.post("/resume", json={"disregard": ["next"]}))
         await world.until(lambda: world.of_type(TornDown))
+
+
+@virtual
+async def test_one_machine_with_no_budget_is_not_scaled_to_a_thousand(models):
+    async with open_world(models) as world, world.gateway() as http:
+        await submit(world, http, "a")
+        many = await http.post(
+            "/submissions/a/scale", json={"min_replicas": 999, "max_replicas": 999}
+        )
+        assert "serving_gpus budget" in refused(many, 409)

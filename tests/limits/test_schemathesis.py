@@ -8,7 +8,9 @@ from tests.support.installation import installation
 
 
 def test_no_generated_request_breaks_the_gateway_or_its_contract(tmp_path):
-    with installation(tmp_path / "home", requests_per_second="none") as site:
+    # The budget bounds the engines that generated requests can start.
+    settings = {"requests_per_second": "none", "hardware": {"cpu": {"serving_gpus": 3}}}
+    with installation(tmp_path / "home", **settings) as site:
         site.deploy("a", "b")
         for name in "ab":
             site.client.protect(name, "kept")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any, NamedTuple
 
 from pydantic import create_model
@@ -17,6 +18,9 @@ from tiltyard_schemas.fold.control import Control
 from tiltyard_schemas.fold.submission import RERUN_BY, Submission
 from tiltyard_schemas.reports import BulkResult
 from tiltyard_schemas.spec import Strict
+
+UNBUDGETED = 8
+"""With no budget, a slip of the finger would start a thousand processes."""
 
 
 def _rerun_obstacle(_: Context, submission: Submission, request: Any) -> str | None:
@@ -37,6 +41,8 @@ def _scale_obstacle(context: Context, submission: Submission, request: Any) -> s
     pool = Pool.of(terms)
     more = max(terms.gpus, 1) * request.max_replicas - terms.places
     free = pool.size(context.settings) - in_use(context.view.state.live())[pool]
+    if context.settings.cluster == "local" and free == inf and request.min_replicas > UNBUDGETED:
+        return f"One machine runs over {UNBUDGETED} replicas only within a serving_gpus budget."
     if more > max(free, 0):
         return (
             f"It would need {more} more of the {pool.hardware_class} pool, which has {free:g} free."
