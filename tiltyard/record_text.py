@@ -22,7 +22,7 @@ def print_record(record: SubmissionRecord, as_json: bool = False) -> None:
 
 
 def status_of(record: SubmissionRecord) -> str:
-    detail = "unhealthy" if record.unhealthy else record.stage
+    detail: str | None = "unhealthy" if record.unhealthy else record.stage
     if record.status == "protected" and record.deactivation:
         detail = detail or "deactivated"
     return f"{record.status} ({detail})" if detail else record.status
