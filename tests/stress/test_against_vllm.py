@@ -11,7 +11,7 @@ from tests.support.vllm import vllm, vllm_variables
 def test_our_mean_latency_agrees_with_vllm_bench_serve(smol_instruct, tmp_path):
     with vllm(smol_instruct) as server:
         for in_flight in (1, 4):
-            work, means = Work(server.url, smol_instruct, in_flight, 8 * in_flight, 128, 16), []
+            work, means = Work(server.url, smol_instruct, in_flight, 24, 128, 16), []
             for client in (Tiltyard(), VllmBench()):
                 command = [str(part) for part in client.command(work)]
                 output = subprocess.check_output(command, cwd=tmp_path, env=vllm_variables())
