@@ -34,6 +34,8 @@ def run_service(name: str, settings: Settings) -> None:
     configure_logs(name, settings)
     # By default half the time of reading a long history goes to looking for cycles in it.
     gc.set_threshold(20_000)
+    # A chat turn's few words take longer to hand to the tokenizer's threads than to tokenize.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with listen(settings.host, settings.port or PORTS[name]) as port:
         asyncio.run(_until_signalled(name, settings, port))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from operator import add
+from string import Formatter as TemplateParser
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tiltyard_chassis.chat.chat_template import ChatTemplate, Message
@@ -55,36 +56,45 @@ class FormatterLayout:
     ) -> None:
         """With `reply`, the input ends where the bot is to speak."""
         self.vocabulary = vocabulary
-        self._names = {
+        names = {
             "bot_name": vocabulary.plain(request.bot_name),
             "user_name": vocabulary.plain(request.user_name),
         }
-        self._formatter = formatter
-        self._ending = formatter.response_template.format(**self._names) if reply else ""
+        self._around = _around(formatter, names)
+        self._ending = formatter.response_template.format(**names) if reply else ""
         # A second first token, after the one that a formatter spells out, harms many models.
         opening = vocabulary.special_pattern.match(formatter.memory_template)
         first = vocabulary.encode("", framed=True)[:1]
         self.framed = not (opening and first == [vocabulary.special[opening[0]]])
 
     def render(self, parts: Sequence[Part]) -> str:
-        return "".join(map(self._fill, parts)) + self._ending
+        return "".join(_filled(parts, self._around)) + self._ending
 
     def costs(self, parts: Sequence[Part]) -> list[int]:
-        return self.vocabulary.counts([self._fill(part) for part in parts])
-
-    def _fill(self, part: Part) -> str:
-        return _fill(self._formatter, part, self._names)
+        return self.vocabulary.counts(_filled(parts, self._around))
 
 
-def _fill(formatter: Formatter, part: Part, names: Mapping[str, str]) -> str:
-    template: str = getattr(formatter, f"{part.kind}_template")
-    return template.format(memory=part.text, prompt=part.text, message=part.text, **names)
+def _around(formatter: Formatter, names: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each kind of part, its template's text around the places where the part goes."""
+    around = {}
+    for kind in ("memory", "prompt", "user", "bot"):
+        pieces = [""]
+        for text, field, _, _ in TemplateParser().parse(getattr(formatter, f"{kind}_template")):
+            pieces[-1] += text + names.get(field or "", "")
+            if field and field not in names:
+                pieces.append("")
+        around[kind] = pieces
+    return around
+
+
+def _filled(parts: Sequence[Part], around: Mapping[str, list[str]]) -> list[str]:
+    return [text.join(around[kind]) for kind, text in parts]
 
 
 def formatted(formatter: Formatter, request: ChatRequest) -> str:
     """The model's input, for a conversation that fits its window. It needs no tokenizer."""
     names = {"bot_name": request.bot_name, "user_name": request.user_name}
-    turns = "".join(_fill(formatter, part, names) for part in parts_of(request))
+    turns = "".join(_filled(parts_of(request), _around(formatter, names)))
     return turns + formatter.response_template.format(**names)
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tiltyard_chassis.chat.layouts import Layout, Part
-from tiltyard_chassis.chat.vocabulary import LONGEST_TOKEN
+from tiltyard_chassis.chat.vocabulary import LONGEST_TOKEN, Vocabulary
 
 Cost = Callable[[Part], int]
 
@@ -25,8 +25,7 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
     The result is over the limit only if the layout is so with no part at all.
     """
     vocabulary = layout.vocabulary
-    parts = [_bounded(part, (limit + 1) * LONGEST_TOKEN) for part in parts]
-    parts = [Part(part.kind, vocabulary.plain(part.text)) for part in parts]
+    parts = _plain(parts, vocabulary, (limit + 1) * LONGEST_TOKEN)
 
     def encoded(kept: list[Part]) -> ModelInput:
         text = layout.render(kept)
@@ -45,31 +44,42 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
         budget = min(budget, sum(map(cost, kept))) - (len(result.tokens) - limit)
 
 
+def _plain(parts: Sequence[Part], vocabulary: Vocabulary, characters: int) -> list[Part]:
+    """Each with no special token, and no more than so many characters."""
+    # Nearly every conversation is so already, and one look at all of it is quicker.
+    whole = "\n".join([part.text for part in parts])
+    if len(whole) <= characters and vocabulary.plain(whole) == whole:
+        return list(parts)
+    return [
+        Part(kind, vocabulary.plain(text[:characters] if kind == "memory" else text[-characters:]))
+        for kind, text in parts
+    ]
+
+
 def _costs(parts: list[Part], layout: Layout, limit: int) -> Cost:
-    """The first cost that is asked for brings those of the newest parts too, in the same call."""
+    """Parts are asked for newest first, so each call to the tokenizer brings the next few too."""
     known: dict[Part, int] = {}
+    waiting = parts.copy()
 
     def cost(part: Part) -> int:
-        if part not in known:
-            wanted, room = [part], 0 if known else 5 * limit
-            for newer in reversed(parts):
-                if (room := room - len(newer.text) - 8) < 0:
-                    break
-                wanted.append(newer)
-            known.update(zip(wanted, layout.costs(wanted), strict=True))
+        if (found := known.get(part)) is not None:
+            return found
+        wanted, room = [part], limit if waiting and part == waiting[-1] else 0
+        while waiting and room > 0:
+            wanted.append(waiting.pop())
+            room -= len(wanted[-1].text) + 8
+        wanted = list(dict.fromkeys(wanted))
+        known.update(zip(wanted, layout.costs(wanted), strict=True))
+        while waiting and waiting[-1] in known:
+            waiting.pop()
         return known[part]
 
     return cost
 
 
-def _bounded(part: Part, characters: int) -> Part:
-    text = part.text[:characters] if part.kind == "memory" else part.text[-characters:]
-    return Part(part.kind, text)
-
-
 def _may_fit(parts: list[Part], cost: Cost, limit: int) -> bool:
     """Saves encoding the whole of a conversation that is plainly too long."""
-    if sum(len(part.text) + 8 for part in parts) <= 3 * limit:
+    if sum(len(part.text) + 8 for part in parts) <= 4 * limit:
         return True
     # Each seam may save a token.
     totals = accumulate(cost(part) - 1 for part in reversed(parts))
@@ -85,12 +95,12 @@ def _keep(
     budget -= sum(map(cost, memory))
     newest_first: list[Part] = []
     for part in reversed(parts):
-        if cost(part) > budget:
+        if (price := cost(part)) > budget:
             if not (whole_turns and newest_first):
                 newest_first += _within(part, layout, cost, budget)
             break
         newest_first.append(part)
-        budget -= cost(part)
+        budget -= price
     return memory + newest_first[::-1]
 
 

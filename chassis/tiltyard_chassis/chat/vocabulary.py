@@ -6,6 +6,8 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
+from tiltyard_chassis.chat.words import Words
+
 LONGEST_TOKEN = 32
 """No real text has more characters a token, on average. It bounds the work on a huge message."""
 _OVERLAP = 256
@@ -17,6 +19,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self._words = Words.of(tokenizer)
         self._counts: dict[int, int] = {}
         self.special: dict[str, int] = {
             token.content: index
@@ -38,9 +41,13 @@ class Vocabulary:
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the tokenizer puts around a whole input, such as a first token."""
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)
-        tokens: list[int] = encoding.ids
-        return tokens
+        return self._encode_all([text], framed=framed)[0]
+
+    def _encode_all(self, texts: list[str], *, framed: bool) -> list[list[int]]:
+        if self._words:
+            return self._words.encode(texts, framed=framed)
+        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=framed)
+        return [each.ids for each in encoded]
 
     def encode_alike(self, texts: Sequence[str], *, framed: bool) -> list[list[int]]:
         """Texts that differ only near their ends, for little more than the cost of one."""
@@ -70,8 +77,7 @@ class Vocabulary:
         if new := [place for place, count in enumerate(counts) if count < 0]:
             if len(self._counts) > _REMEMBERED:
                 self._counts = {}
-            batch = [texts[place] for place in new]
-            encoded = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            encoded = self._encode_all([texts[place] for place in new], framed=False)
             for place, tokens in zip(new, encoded, strict=True):
                 counts[place] = self._counts[hash(texts[place])] = len(tokens)
         return counts

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,12 +36,17 @@ def _start_of(pid: int) -> str | None:
     with suppress(OSError, psutil.Error):
         if sys.platform == "linux":
             # In ticks since this boot, because a start in wall time moves when the clock is set.
-            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-            return None if state in "ZX" else f"{boot}/{fields[18]}"
+            with FileIO(f"/proc/{pid}/stat") as stat:
+                state, *fields = stat.read(4096).rpartition(b")")[2].split()
+            return None if state in (b"Z", b"X") else f"{_boot()}/{int(fields[18])}"
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
     return None
+
+
+@cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 @contextmanager
