@@ -14,6 +14,8 @@ from tiltyard_schemas.fold.submission import Submission
 
 MISSES = 3
 LONGEST_PAUSE = 600
+STALE_SECONDS = 60
+"""After a restart, KServe shows the failure of the engine before until its controller acts."""
 
 log = structlog.get_logger()
 
@@ -104,12 +106,7 @@ class Keeper:
             if observed is None:
                 raise TransientError(f"{self._name} was deleted while it started.", "")
             waited = context.clock.monotonic() - began
-            # For a moment after a restart, KServe still shows the failure of the engine before.
-            anew = (
-                anew
-                and observed.phase == "failed"
-                and waited < MISSES * context.settings.probe_seconds
-            )
+            anew = anew and observed.phase == "failed" and waited < min(STALE_SECONDS, limit)
             if observed.phase == "failed" and not anew:
                 raise EngineFailedError(
                     f"Its engine did not start: {str(observed.reason).rstrip('.')}.",
