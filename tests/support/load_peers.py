@@ -25,6 +25,8 @@ class Work(NamedTuple):
     requests: int
     input_tokens: int = 1024
     output_tokens: int = 64
+    seed: int = 0
+    """The peer's. With the same one, a second run would be answered from the prefix cache."""
 
 
 class Tiltyard:
@@ -52,8 +54,7 @@ class VllmBench:
             *("--tokenizer", work.tokenizer, "--dataset-name", "random", "--ignore-eos"),
             *("--input-len", work.input_tokens, "--output-len", work.output_tokens),
             *("--max-concurrency", work.in_flight, "--num-prompts", work.requests),
-            # With its one default seed, a second run would be answered from the prefix cache.
-            *("--temperature", 1, "--seed", work.in_flight, "--percentile-metrics", "e2el"),
+            *("--temperature", 1, "--seed", work.seed, "--percentile-metrics", "e2el"),
             *("--disable-tqdm", "--save-result", "--result-filename", "result.json"),
         ]
 
