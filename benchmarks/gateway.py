@@ -1,43 +1,85 @@
 """What the gateway adds to a chat request of 1,024 tokens, beside asking its engine directly.
 
-The gateway is a process of its own, with SmolLM2's tokenizer. The engine answers at once, with
-eight replies of 64 tokens and their log-probabilities. Every conversation has over 100 turns and
-must be cut to fit. Either it goes on, by two turns a request, or all of it is new.
+Client, gateway and engine are each a process. The gateway has SmolLM2's tokenizer, and finds the
+engine as it does under `tiltyard up`. The engine answers at once, with eight replies of 64 tokens
+and their log-probabilities as vLLM gives them. Turns are short, and each ends in a word that was
+never seen before.
 """
 
 import asyncio
 import json
+import os
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from statistics import median
+from string import ascii_lowercase
 
 import aiohttp
+from aiohttp import web
+from tokenizers import Tokenizer
 
 from tests.support.hub import SMOL_INSTRUCT, download
 from tests.support.installation import installation
-from tests.support.stand import answering, completions, open_stand, stub_engine
+from tests.support.stand import StubEngine, completions, open_stand
+from tiltyard_chassis.chat.layouts import formatted
 from tiltyard_chassis.chat.small_talk import small_talk
+from tiltyard_chassis.cluster.local import Entry, LocalCluster, Replica
+from tiltyard_chassis.cluster.processes import Process, _start_of
+from tiltyard_chassis.listening import listen
+from tiltyard_chassis.wiring import store_of
+from tiltyard_schemas import ChatRequest, Formatter
+from tiltyard_schemas.events.deploy import Allocated
 
-REQUESTS, MOST_MS = 1000, 5
-GATEWAY = """
-import sys
-from tiltyard.cli import main
-from tiltyard_chassis.cluster.local import LocalCluster
-real = LocalCluster.address
-async def address(cluster, name):
-    await real(cluster, name)
-    return ENGINE
-LocalCluster.address = address
-sys.argv[1:] = ["run", "gateway"]
-main()
-"""
+REQUESTS, WARM_UP, MOST_MS = 1000, 50, 5
+
+
+def unheard(random):
+    """Over 100 turns, which is nearly twice what fits."""
+    talk = small_talk(random, 1000).model_dump(mode="json")
+    for turn in talk["chat_history"]:
+        turn["message"] += " " + "".join(random.choices(ascii_lowercase, k=6))
+    return talk
+
+
+def fitting(random):
+    tokenizer = Tokenizer.from_file(str(download(SMOL_INSTRUCT) / "tokenizer.json"))
+    while True:
+        talk = unheard(random)
+        talk["chat_history"] = talk["chat_history"][:65]
+        while (
+            over := len(tokenizer.encode(formatted(Formatter(), ChatRequest(**talk)))) - 1024
+        ) > 0:
+            del talk["chat_history"][: max(1, over // 25)]
+        if over > -9:
+            yield talk
+
+
+def going_on(random):
+    talk = unheard(random)
+    while True:
+        history = [*talk["chat_history"][2:], *unheard(random)["chat_history"][:2]]
+        yield (talk := talk | {"chat_history": history})
+
+
+def all_new(random):
+    return iter(partial(unheard, random), None)
+
+
+CASES = {
+    "1,024 tokens, all new": fitting,
+    "cut to 1,024, with two new turns": going_on,
+    "cut to 1,024, all new": all_new,
+}
 
 
 async def timed(session, url, body):
-    data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
+    data, headers = body.encode(), {"Content-Type": "application/json"}
     began = time.perf_counter()
     async with session.post(url, data=data, headers=headers) as response:
         answer = await response.read()
@@ -45,57 +87,65 @@ async def timed(session, url, body):
     return (time.perf_counter() - began) * 1000
 
 
-def conversations(goes_on):
-    random = Random(goes_on)
-
-    def unheard():
-        talk = small_talk(random, 1000).model_dump(mode="json")
-        for turn in talk["chat_history"]:
-            turn["message"] += " " + "".join(random.choices("abcdefghijklmnopqrstuvwxyz", k=6))
-        return talk
-
-    body = unheard()
-    for _ in range(REQUESTS + 50):
-        new = unheard()
-        history = [*body["chat_history"][2:], *new["chat_history"][:2]]
-        body = body | {"chat_history": history} if goes_on else new
-        yield body
-
-
-async def measure(site, goes_on):
+def answer_at_once(port):
     replies = [(" word" * 64, [2229] * 64, [-1.0 - number] * 64) for number in range(8)]
-    async with stub_engine(answering(completions(*replies))) as engine:
-        async with open_stand(site.home) as stand:
-            await stand.add("m", download(SMOL_INSTRUCT), engine)
-        gateway = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-c", GATEWAY.replace("ENGINE", repr(engine.url))),
-            env=site.variables(port=site.ports["gateway"]),
-            stderr=asyncio.subprocess.PIPE,
-        )
-        try:
-            await gateway.stderr.readline()
-            through, direct = [], []
-            async with aiohttp.ClientSession() as session:
-                for body in conversations(goes_on):
-                    through.append(await timed(session, f"{site.url}/submissions/m/chat", body))
-                    sent = engine.bodies.pop()
-                    assert len(sent["prompt"]) > 1015, len(sent["prompt"])
-                    direct.append(await timed(session, f"{engine.url}/v1/completions", sent))
-        finally:
-            gateway.terminate()
-            await gateway.wait()
-    return through[50:], direct[50:]
+    whole = completions(*replies)
+    for each in (choice["logprobs"] for choice in whole["choices"]):
+        pairs = zip(each["tokens"], each["token_logprobs"], strict=True)
+        each |= {"top_logprobs": [dict([pair]) for pair in pairs], "text_offset": [*range(64)]}
+    answer, last = json.dumps(whole).encode(), b""
+
+    async def complete(request):
+        nonlocal last
+        last = await request.read()
+        return web.Response(body=answer, content_type="application/json")
+
+    async def show_the_last(request):
+        return web.Response(body=last)
+
+    os.setsid()
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", complete), web.get("/last", show_the_last)])
+    web.run_app(app, sock=port, print=None, access_log=None)
+
+
+def start_engine(site):
+    """Recorded as the deployer would, so it ends with the installation."""
+    with listen("127.0.0.1", 0) as port:
+        (child := get_context("fork").Process(target=answer_at_once, args=[port])).start()
+        number = port.getsockname()[1]
+    replica = Replica(process=Process(child.pid, _start_of(child.pid)), port=number)
+    terms = Allocated(deployment="stub", hardware_class="cpu", context_length=1088)
+    entry = Entry(installation="i", submission_id="m", terms=terms, engine="", replicas=[replica])
+    LocalCluster(site.settings, store_of(site.settings))._record(entry)
+    return StubEngine("stub", f"http://127.0.0.1:{number}")
+
+
+async def measure(site, engine, bodies):
+    async with open_stand(site.home) as stand:
+        await stand.add("m", download(SMOL_INSTRUCT), engine)
+    site.start("gateway")
+    through, direct = [], []
+    async with aiohttp.ClientSession() as session:
+        for body in bodies:
+            through.append(await timed(session, f"{site.url}/submissions/m/chat", body))
+            async with session.get(f"{engine.url}/last") as response:
+                sent = await response.text()
+            assert 1015 < len(json.loads(sent)["prompt"]) <= 1024
+            direct.append(await timed(session, f"{engine.url}/v1/completions", sent))
+    return through[WARM_UP:], direct[WARM_UP:]
 
 
 def main():
     missed = []
-    for name, goes_on in (("a conversation that goes on", True), ("one that is all new", False)):
+    for name, make in CASES.items():
+        bodies = [json.dumps(each) for each in islice(make(Random(0)), WARM_UP + REQUESTS)]
         with tempfile.TemporaryDirectory() as home, installation(Path(home), start=False) as site:
-            through, direct = map(median, asyncio.run(measure(site, goes_on)))
-        print(f"{name:30}adds {through - direct:.2f} ms to the engine's own {direct:.2f} ms")
+            through, direct = map(median, asyncio.run(measure(site, start_engine(site), bodies)))
+        print(f"{name:36}adds {through - direct:.2f} ms to the engine's own {direct:.2f} ms")
         missed += [name] * (through - direct >= MOST_MS)
     if missed:
-        sys.exit(f"Missed: under {MOST_MS} ms for {' and '.join(missed)}.")
+        sys.exit(f"Missed: under {MOST_MS} ms for {'; '.join(missed)}.")
 
 
 if __name__ == "__main__":

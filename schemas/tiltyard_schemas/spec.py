@@ -63,14 +63,14 @@ class Strict(BaseModel):
     @classmethod
     def _name_unknown_fields(cls, data: Any) -> Any:
         fields = cls.__pydantic_fields__
-        for name in data if isinstance(data, dict) else ():
+        for name, items in data.items() if isinstance(data, dict) else ():
             if name not in fields:
                 close = get_close_matches(str(name)[:80].lower(), fields, n=1)
                 known = ", ".join(fields)
                 hint = f"did you mean '{close[0]}'?" if close else f"the fields are {known}"
                 raise ValueError(f"unknown field {str(name)[:80]!r}; {hint}")
             # Else each of a million wrong items would get an error of its own first.
-            if isinstance(items := data[name], list | dict) and len(items) > _MOST_ITEMS:
+            if isinstance(items, (list, dict)) and len(items) > _MOST_ITEMS:
                 raise ValueError(f"{name} is too long; no field takes over {_MOST_ITEMS} items")
         return data
 

@@ -24,7 +24,14 @@ TRY_AGAIN = "Try again shortly."
 class Logprobs(msgspec.Struct):
     tokens: list[str]
     token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]] = []
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")
+    """Left as it came, since it is most of an answer and a chat turn never reads it."""
+
+    def rivals(self) -> list[dict[str, float]]:
+        try:
+            return msgspec.json.decode(self.top_logprobs, type=list[dict[str, float]])
+        except ValueError as error:
+            raise EngineError(f"Unreadable top_logprobs: {error}.", SEE_LOG) from error
 
 
 class Choice(msgspec.Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import add
 from string import Formatter as TemplateParser
 from typing import Any, Literal, NamedTuple, Protocol
@@ -19,10 +19,8 @@ class Part(NamedTuple):
 
 
 def parts_of(request: ChatRequest) -> list[Part]:
-    turns = (
-        Part("bot" if turn.sender == request.bot_name else "user", turn.message)
-        for turn in request.chat_history
-    )
+    bot = request.bot_name
+    turns = [Part("bot" if e.sender == bot else "user", e.message) for e in request.chat_history]
     return [Part("memory", request.memory), Part("prompt", request.prompt), *turns]
 
 
@@ -56,15 +54,12 @@ class FormatterLayout:
     ) -> None:
         """With `reply`, the input ends where the bot is to speak."""
         self.vocabulary = vocabulary
-        names = {
-            "bot_name": vocabulary.plain(request.bot_name),
-            "user_name": vocabulary.plain(request.user_name),
-        }
-        self._around = _around(formatter, names)
-        self._ending = formatter.response_template.format(**names) if reply else ""
+        names = map(vocabulary.plain, (request.bot_name, request.user_name))
+        self._around = _around(formatter, *names)
+        self._ending = self._around["response"][0] if reply else ""
         # A second first token, after the one that a formatter spells out, harms many models.
         opening = vocabulary.special_pattern.match(formatter.memory_template)
-        first = vocabulary.encode("", framed=True)[:1]
+        first = vocabulary.encode("", framed=True)[:1] if opening else None
         self.framed = not (opening and first == [vocabulary.special[opening[0]]])
 
     def render(self, parts: Sequence[Part]) -> str:
@@ -74,10 +69,11 @@ class FormatterLayout:
         return self.vocabulary.counts(_filled(parts, self._around))
 
 
-def _around(formatter: Formatter, names: Mapping[str, str]) -> dict[str, list[str]]:
+@lru_cache(maxsize=256)
+def _around(formatter: Formatter, bot_name: str, user_name: str) -> Mapping[str, list[str]]:
     """For each kind of part, its template's text around the places where the part goes."""
-    around = {}
-    for kind in ("memory", "prompt", "user", "bot"):
+    names, around = {"bot_name": bot_name, "user_name": user_name}, {}
+    for kind in ("memory", "prompt", "user", "bot", "response"):
         pieces = [""]
         for text, field, _, _ in TemplateParser().parse(getattr(formatter, f"{kind}_template")):
             pieces[-1] += text + names.get(field or "", "")
@@ -93,9 +89,8 @@ def _filled(parts: Sequence[Part], around: Mapping[str, list[str]]) -> list[str]
 
 def formatted(formatter: Formatter, request: ChatRequest) -> str:
     """The model's input, for a conversation that fits its window. It needs no tokenizer."""
-    names = {"bot_name": request.bot_name, "user_name": request.user_name}
-    turns = "".join(_filled(parts_of(request), _around(formatter, names)))
-    return turns + formatter.response_template.format(**names)
+    around = _around(formatter, request.bot_name, request.user_name)
+    return "".join(_filled(parts_of(request), around)) + around["response"][0]
 
 
 @dataclass

@@ -59,5 +59,5 @@ async def likeliest(
         finish_reason=str(choice.finish_reason),
         tokens=tuple(logprobs.tokens if logprobs else ()),
         logprobs=tuple(logprobs.token_logprobs if logprobs else ()),
-        top_logprobs=tuple(logprobs.top_logprobs if logprobs else ()),
+        top_logprobs=tuple(logprobs.rivals() if logprobs else ()),
     )

@@ -10,8 +10,12 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 _ENDS = '.,:;!?*")'
-SEAM = re.compile(rf" (?<=[\w{_ENDS}] )(?=[^\W\d_])")
-"""One space, between the end of a word and a letter."""
+SEAM = re.compile(rf" (?<=[a-z\w{_ENDS}] )(?=[a-z]|[^\W\d_])")
+"""One space, between the end of a word and a letter. `a-z` is there only for speed."""
+SIMPLE_WORD = re.compile(rf"[^ ]*[\w{_ENDS}]")
+"""It has no space, and one after it would be a seam."""
+SPACES = (" ", "\u2581", "\u0120")
+"""SentencePiece and byte-level vocabularies each have their own way to write a space."""
 
 _SHORT_TRIALS = [
     f"{before}{end} {start}{after}"
@@ -24,8 +28,7 @@ _SHORT_TRIALS = [
 TRIALS = [*_SHORT_TRIALS, " ".join(_SHORT_TRIALS), "this and that or the other " * 40]
 """Every kind of seam. A pattern that cuts words may be any at all, so it is tried on these."""
 
-# SentencePiece and byte-level vocabularies each have their own way to write a space.
-_SPANS_A_SEAM = re.compile(rf"[A-Za-z0-9_{_ENDS}][ \u2581\u0120]")
+_SPANS_A_SEAM = re.compile(rf"[A-Za-z0-9_{_ENDS}][{''.join(SPACES)}]")
 _TOUCHES_A_SEAM = re.compile(rf"^\w|[\w{_ENDS}]$")
 _LOCAL_STEPS = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Prepend"}
 

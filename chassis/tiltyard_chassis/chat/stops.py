@@ -57,11 +57,8 @@ class StopWords:
         unsure = (at for at in range(max(0, end - longest), end) if text[at:end] in special)
         return self.reply(text[: next(unsure, end)])
 
-    def tokens_used(self, text: str, tokens: Sequence[int]) -> int:
-        """How many tokens an engine that knew every word would have written."""
-        found = self.find(text)
-        if found is None or found[1] == len(text):
-            return len(tokens)
+    def tokens_used(self, tokens: Sequence[int]) -> int:
+        """How many of them an engine that knew every word would have written."""
 
         def stopped(count: int) -> bool:
             return self.find(self._vocabulary.decode(tokens[:count])) is not None

@@ -79,7 +79,7 @@ def _costs(parts: list[Part], layout: Layout, limit: int) -> Cost:
 
 def _may_fit(parts: list[Part], cost: Cost, limit: int) -> bool:
     """Saves encoding the whole of a conversation that is plainly too long."""
-    if sum(len(part.text) + 8 for part in parts) <= 4 * limit:
+    if sum([len(part.text) + 8 for part in parts]) <= 4 * limit:
         return True
     # Each seam may save a token.
     totals = accumulate(cost(part) - 1 for part in reversed(parts))

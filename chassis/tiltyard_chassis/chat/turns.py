@@ -87,7 +87,8 @@ class Turn:
 
     def _reply(self, choice: Choice, usage: Usage | None) -> Reply:
         text = self._stops.reply(choice.text)
-        reason = "stop" if self._stops.find(choice.text) else choice.finish_reason
+        stop = self._stops.find(choice.text)
+        reason = "stop" if stop else choice.finish_reason
         if self.streams:
             if usage and reason == choice.finish_reason:
                 return Reply(text, reason, usage.completion_tokens)
@@ -95,8 +96,10 @@ class Turn:
         try:
             names = choice.logprobs.tokens if choice.logprobs else []
             logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
-            tokens = [int(name.removeprefix("token_id:")) for name in names]
-            used = self._stops.tokens_used(choice.text, tokens)
+            used = len(names)
+            if stop and stop[1] < len(choice.text):
+                tokens = [int(name.removeprefix("token_id:")) for name in names]
+                used = self._stops.tokens_used(tokens)
             return Reply(text, reason, used, fmean(logprobs[:used]))
         except ValueError as error:
             cause = f"The engine of {self.writer.id} gave no log-probabilities to pick by."

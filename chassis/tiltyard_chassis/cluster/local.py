@@ -52,6 +52,7 @@ class LocalCluster:
         self._files = FolderStore(settings.home, durable=True)
         self._turn = count()
         self._listening: set[Process] = set()
+        self._read: dict[str, tuple[object, list[Replica]]] = {}
         self._changing = threading.Lock()
 
     async def apply(self, deployment: Deployment) -> None:
@@ -68,11 +69,23 @@ class LocalCluster:
         return [self._observed(e) for e in self._entries() if e.installation == installation]
 
     async def address(self, name: str) -> str | None:
-        entry = self._entry(name)
         # A dead engine's port may be another program's by now.
-        ready = [e for e in entry.replicas if e.process.alive and not e.leaving] if entry else []
+        ready = [each for each in self._replicas(name) if each.process.alive and not each.leaving]
         ports = [each.port for each in ready if len(ready) == 1 or self._listens(each)]
         return f"http://127.0.0.1:{ports[next(self._turn) % len(ports)]}" if ports else None
+
+    def _replicas(self, name: str) -> list[Replica]:
+        """Every chat turn asks, so the file is read again only once it has been replaced."""
+        try:
+            file = os.stat(f"{self._settings.home}/{_key(name)}")  # noqa: PTH116 (Path is slow)
+        except OSError:
+            self._read.pop(name, None)
+            return []
+        version = (file.st_ino, file.st_mtime_ns, file.st_size)
+        if name not in self._read or self._read[name][0] != version:
+            entry = self._entry(name)
+            self._read[name] = (version, entry.replicas if entry else [])
+        return self._read[name][1]
 
     def _listens(self, replica: Replica) -> bool:
         """One that is still loading its model must not take requests from those that answer."""
@@ -166,11 +179,10 @@ class LocalCluster:
         return self._files.local_path(f"engines/{name}") / "engine.log"
 
     def _record(self, entry: Entry) -> None:
-        key = f"engines/{entry.terms.deployment}/deployment.json"
-        self._files.write(key, entry.model_dump_json().encode())
+        self._files.write(_key(entry.terms.deployment), entry.model_dump_json().encode())
 
     def _entry(self, name: str) -> Entry | None:
-        text = self._files.read(f"engines/{name}/deployment.json")
+        text = self._files.read(_key(name))
         return Entry.model_validate_json(text) if text else None
 
     def _entries(self) -> list[Entry]:
@@ -184,6 +196,10 @@ class LocalCluster:
             while not lock.take():
                 time.sleep(0.05)
             yield
+
+
+def _key(name: str) -> str:
+    return f"engines/{name}/deployment.json"
 
 
 def _device_names(devices: Iterable[int]) -> str:

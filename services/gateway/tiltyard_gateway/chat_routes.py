@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 
 from tiltyard_gateway.access import Voter
 from tiltyard_gateway.chat_metrics import measured
-from tiltyard_gateway.dependencies import ChatDep, ContextDep
+from tiltyard_gateway.dependencies import PartsDep
 from tiltyard_gateway.hang_up import while_connected
 from tiltyard_schemas import ChatReply, ChatRequest
 
@@ -13,10 +13,10 @@ router = APIRouter(tags=["chat"])
 
 @router.post("/submissions/{name}/chat")
 async def chat_turn(
-    name: str, body: ChatRequest, request: Request, _: Voter, context: ContextDep, chat: ChatDep
+    name: str, body: ChatRequest, request: Request, _: Voter, parts: PartsDep
 ) -> ChatReply:
     """The bot's next reply, written and picked as the submission's spec says."""
-    submission = chat.serving(name)
-    with measured(context, submission):
+    submission = parts.chat.serving(name)
+    with measured(parts.context, submission):
         async with while_connected(request):
-            return await chat.turn(name, body)
+            return await parts.chat.turn(name, body)

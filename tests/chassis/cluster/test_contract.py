@@ -59,11 +59,11 @@ async def until(look):
 
 async def test_a_deployment_answers_is_applied_once_and_is_seen_to_go(place, tiny_llama):
     it = prepare(place, tiny_llama)
-    cluster, name = it.cluster, it.name
+    cluster, name, gateways = it.cluster, it.name, cluster_of(place, store_of(place))
 
     async def answers():
         try:
-            url = await cluster_of(place, store_of(place)).address(name)
+            url = await gateways.address(name)
             return url and (await prove(url, name, classifies=False, timeout=10) or url)
         except TransientError:
             return None
