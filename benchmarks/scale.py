@@ -1,7 +1,8 @@
 """Real services on a long history: starting, the leaderboard, the bus's delay and taking in votes.
 
 The heavy work is a model of a few kilobytes. Each service starts alone, from the snapshot that
-the reaper wrote. Its memory is its peak, up to when it has nothing more to read.
+the reaper wrote, and the median of three starts counts. Its memory is its peak, up to when
+it has nothing more to read.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from statistics import median
 import httpx
 import psutil
 
-from benchmarks.history import one_life, vote, write_history
+from benchmarks.history import VOTES_EACH, one_life, vote, write_history
 from tests.simulation.world import save_models
 from tests.support.installation import eventually, installation, on_kafka
 from tests.support.kafka import on_java
@@ -63,12 +64,26 @@ def settle(site, name):
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
-def start_each(site):
+def recount(site, count):
+    """Until the scorer has counted every vote again. It then fits them."""
+    votes = (count - 1) * VOTES_EACH
+    eventually(lambda: site.metric("scorer", "tiltyard_votes_total") >= votes, 600, pause=1)
+    time.sleep(site.settings.rating_interval_seconds)
+
+
+def start_each(site, count):
     figures = {}
     for name in PORTS:
-        began = time.perf_counter()
-        site.start(name)
-        figures[name] = (time.perf_counter() - began, settle(site, name))
+        seconds = []
+        for _ in range(3):
+            if name in site.processes:
+                site.stop(name)
+            began = time.perf_counter()
+            site.start(name)
+            seconds.append(time.perf_counter() - began)
+        if name == "scorer":
+            recount(site, count)
+        figures[name] = (median(seconds), settle(site, name))
         site.stop(name)
     return figures
 
@@ -148,7 +163,7 @@ def main():
             settings |= on_kafka(kafka) if kafka else {}
             site = stack.enter_context(installation(root / str(count), start=False, **settings))
             prepare(site, life, count)
-            starts[count] = start_each(site)
+            starts[count] = start_each(site, count)
         for name, (seconds, peak) in starts[LARGE].items():
             fewer = starts[LARGE // 10][name]
             report(f"{name}: ready, at {LARGE:,} past submissions", seconds, "s", under=5)
@@ -168,6 +183,7 @@ def main():
         site.stop()
         away.rename(snapshots)
         site.start()
+        recount(site, LARGE)
         for name in PORTS:
             settle(site, name)
         answers(site)
