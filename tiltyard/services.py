@@ -11,6 +11,7 @@ from importlib import import_module
 
 import structlog
 
+from tiltyard.memory import return_freed_buffers
 from tiltyard_chassis.listening import answering_probes, listen
 from tiltyard_chassis.logs import configure_logs
 from tiltyard_chassis.service import serve
@@ -36,6 +37,8 @@ def run_service(name: str, settings: Settings) -> None:
     gc.set_threshold(20_000)
     # A chat turn's few words take longer to hand to the tokenizer's threads than to tokenize.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if name == "scorer":
+        return_freed_buffers()
     with listen(settings.host, settings.port or PORTS[name]) as port:
         asyncio.run(_until_signalled(name, settings, port))
 

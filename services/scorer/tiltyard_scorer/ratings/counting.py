@@ -9,6 +9,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from prometheus_client import Counter
 
@@ -26,7 +27,6 @@ from tiltyard_scorer.ratings.verdicts import verdict_of
 VOTES = Counter("tiltyard_votes", "Battles that this replica has tallied, recounts included.")
 
 _REFUSALS_AT_ONCE = 64
-_BACKLOG = 2000
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Counting:
         self._context, self._published = context, published
         self._shares: dict[Partition, _Share] = {}
         self._turn = asyncio.Lock()
+        self.last_counted = -inf
+        """By the monotonic clock."""
 
     @property
     def leads(self) -> bool:
@@ -75,9 +77,9 @@ class Counting:
             await self._restore()
             await self._unstick()
             await self._published.catch_up()
-            for junior, number in self._published.unchecked:
+            for number, juniors in self._published.unchecked.items():
                 if share := self._shares.get(Partition(Topic.BATTLES, number)):
-                    share.tally.changed.add(junior)
+                    share.tally.changed.update(juniors)
             self._published.unchecked.clear()
             whole = {each.number: share for each, share in self._shares.items() if share.whole}
             await self._context.publish_all(
@@ -117,13 +119,13 @@ class Counting:
 
     async def _unstick(self) -> None:
         """A partition may go to another worker and come back unnoticed. What that one committed
-        is then never delivered here. A long backlog is read here too, since Faust is slower."""
+        is then never delivered here."""
         ends = await self._context.bus.end_offsets([Topic.BATTLES])
         await self._read(
             {
                 partition: ends[partition]
                 for partition, share in self._shares.items()
-                if share.offset == share.behind_at or ends[partition] - share.offset > _BACKLOG
+                if share.offset == share.behind_at
             }
         )
         for partition, share in self._shares.items():
@@ -162,7 +164,7 @@ class Counting:
             await self._context.bus.append(strays)
             await self._context.publish(str(batch[0].partition.number), StraysSentHome(offset=end))
         VOTES.inc(share.tally.count(votes))
-        share.offset = end
+        share.offset, self.last_counted = end, self._context.clock.monotonic()
 
     def _sort(
         self, batch: Sequence[Message]
@@ -170,11 +172,11 @@ class Counting:
         """Into votes that count here, votes to send home, and records to refuse."""
         bus, view, partition = self._context.bus, self._context.view, batch[0].partition
         sent = self._published.strays_sent.get(partition.number, 0)
-        votes, strays = [], []
+        place, votes, strays = f"{Topic.BATTLES}-{partition.number}", [], []
         refused: list[tuple[Message, str, str | None]] = []
         for message in batch:
             # A refusal stands for good, even if its submission is created later.
-            if f"{Topic.BATTLES}-{partition.number}-{message.offset}" in view.refusals:
+            if f"{place}-{message.offset}" in view.refusals:
                 continue
             try:
                 event = decode(message.value, Topic.BATTLES, message.timestamp)

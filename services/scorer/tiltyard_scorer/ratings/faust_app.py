@@ -6,27 +6,30 @@ would only add a write to every vote and a way to disagree with the first.
 
 import asyncio
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 import faust
 
-from tiltyard_chassis.bus import Message, Partition
+from tiltyard_chassis.bus import Partition
 from tiltyard_chassis.bus.kafka_access import client_options
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.errors import TransientError
 from tiltyard_chassis.settings import Settings
 from tiltyard_schemas.topics import Topic
+from tiltyard_scorer.ratings.bundles import Bundling, BundlingTransport, unbundled
 from tiltyard_scorer.ratings.counting import Counting
 
-BATCH, BATCH_SECONDS = 2000, 0.1
+RECORDS_A_FETCH, WAITING_BUNDLES = 2000, 16
 STOP_SECONDS = 5
 
 
 class _App(faust.App):  # type: ignore[misc]
     async def on_first_start(self) -> None:
         """Faust would make folders for tables here, and a pod's file system may be read-only."""
+
+    def _new_transport(self) -> Any:
+        return BundlingTransport(self.conf.broker_consumer, self)
 
 
 async def feed_from_faust(context: Context, group: str, counting: Counting) -> None:
@@ -42,9 +45,10 @@ async def _run(context: Context, group: str, counting: Counting) -> None:
     bug: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def tally(stream: Any) -> None:
-        async for events in stream.take_events(BATCH, within=BATCH_SECONDS):
+        async for event in stream.events():
             try:
-                await context.patiently(partial(counting.take, [_message(e) for e in events]))
+                partition = Partition(Topic.BATTLES, event.message.partition)
+                await context.patiently(partial(counting.take, unbundled(partition, event.value)))
             except Exception as error:
                 # Faust would acknowledge the batch, and start the agent again with no end.
                 bug.set_exception(error)
@@ -87,11 +91,14 @@ def _configured(settings: Settings, group: str) -> Any:
         broker_request_timeout=max(settings.kafka_request_seconds, session, 30),
         broker_commit_interval=1,
         broker_commit_every=None,
-        broker_max_poll_records=BATCH,
+        broker_max_poll_records=RECORDS_A_FETCH,
         consumer_auto_offset_reset="earliest",
-        stream_buffer_maxsize=8 * BATCH,
+        stream_buffer_maxsize=WAITING_BUNDLES,
+        ConsumerScheduler=Bundling,
         # A rebalance need not wait for a batch: the next owner counts it all the same.
         stream_wait_empty=False,
+        # The pause after a rebalance is for tables.
+        stream_recovery_delay=0,
         table_standby_replicas=0,
         topic_allow_declare=False,
         topic_disable_leader=True,
@@ -109,14 +116,3 @@ def _credentials(options: dict[str, Any]) -> Any:
             ssl_context=options["ssl_context"],
         )
     return faust.SSLCredentials(options["ssl_context"]) if options["ssl_context"] else None
-
-
-def _message(event: Any) -> Message:
-    record = event.message
-    return Message(
-        Partition(Topic.BATTLES, record.partition),
-        record.offset,
-        record.key,
-        record.value or b"",
-        datetime.fromtimestamp(min(max(record.timestamp or 0, 0), 2**37), UTC),
-    )

@@ -10,6 +10,7 @@ from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.ratings import Rated, RatingDetailed, RatingPoint, Unrated
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_scorer.ratings.group_ratings import Group, rate_group
+from tiltyard_scorer.ratings.pair_counts import Pairs
 from tiltyard_scorer.ratings.published import PublishedTallies
 from tiltyard_scorer.ratings.tally import Row
 from tiltyard_scorer.ratings.verdicts import seniority
@@ -64,11 +65,9 @@ class Fitter:
         context, view = self._context, self._context.view
         members = sorted((each for each in view.state if each.group == name), key=seniority)
         group = Group(
-            pairs={
-                (junior.id, senior): counts
-                for junior in members
-                for senior, counts in self._rows.get(junior.id, {}).items()
-            },
+            pairs=Pairs(
+                {each.id: self._rows[each.id] for each in members if each.id in self._rows}
+            ),
             seniority=[each.id for each in members],
             battling=battling,
             leaders=context.settings.retirement_keep_top + SPARE_LEADERS,

@@ -13,7 +13,8 @@ from tiltyard_scorer.ratings.published import PublishedTallies
 
 GROUP = "scorer-ratings"
 REST = 4
-"""After work that took long, the pause is this many times as long, which leaves time to count."""
+"""While votes come in, work is followed by a pause this many times as long, in which to count."""
+LULL_SECONDS = 0.5
 
 
 async def keep_ratings(context: Context) -> None:
@@ -27,7 +28,8 @@ async def keep_ratings(context: Context) -> None:
             await fitter.refit()
 
     with context.view.watching(fitter.touch):
-        async with alongside(published.run(), details.run(), _repeat(context, publish_and_fit)):
+        repeating = _repeat(context, publish_and_fit, counting)
+        async with alongside(published.run(), details.run(), repeating):
             if context.settings.on_kafka:
                 from tiltyard_scorer.ratings.faust_app import feed_from_faust
 
@@ -46,10 +48,15 @@ async def feed_from_bus(context: Context, counting: Counting) -> None:
                 await subscription.commit({each.partition: each.offset + 1 for each in messages})
 
 
-async def _repeat(context: Context, work: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(
+    context: Context, work: Callable[[], Awaitable[None]], counting: Counting
+) -> None:
     clock, interval = context.clock, context.settings.rating_interval_seconds
     while True:
         began = clock.monotonic()
         await context.patiently(work)
         took = clock.monotonic() - began
-        await clock.sleep(min(max(interval, REST * took), 5 * interval))
+        rested = clock.monotonic() + min(REST * took, 5 * interval)
+        await clock.sleep(interval)
+        while clock.monotonic() < min(rested, counting.last_counted + LULL_SECONDS):
+            await clock.sleep(LULL_SECONDS)

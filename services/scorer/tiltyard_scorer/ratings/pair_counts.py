@@ -1,6 +1,6 @@
 """How each pair of models has fared: all that a Bradley-Terry fit needs to know of the votes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +14,22 @@ WIN, LOSS, TIE = range(3)
 """A vote's outcome for the first model of its pair, and its column in `PairCounts.outcomes`."""
 SIMULATED = 3
 """The column that a tally has after those."""
+
+
+class Pairs(Mapping[tuple[str, str], Sequence[int]]):
+    """Each model's counts against its opponents, seen by pair. A copy would take many megabytes."""
+
+    def __init__(self, rows: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, pair: tuple[str, str]) -> Sequence[int]:
+        return self._rows[pair[0]][pair[1]]
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return ((first, second) for first, row in self._rows.items() for second in row)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._rows.values()))
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,7 @@ class PairCounts:
             models,
             np.array([index[first] for first, _ in pairs], np.intp),
             np.array([index[second] for _, second in pairs], np.intp),
-            np.array([each[:3] for each in pairs.values()], float).reshape(-1, 3),
+            np.fromiter((n for each in pairs.values() for n in each[:3]), float).reshape(-1, 3),
         )
 
     def where(self, rows: NDArray[np.bool_]) -> "PairCounts":

@@ -10,7 +10,7 @@ from tiltyard_chassis.bus import Bus, Message
 from tiltyard_chassis.follower import Follower, event_at_home
 from tiltyard_schemas.events.ratings import StraysSentHome, Tallied
 from tiltyard_schemas.topics import Topic
-from tiltyard_scorer.ratings.tally import Row
+from tiltyard_scorer.ratings.tally import Row, shared
 
 _ROWS = msgspec.msgpack.Decoder(Row)
 
@@ -32,8 +32,8 @@ class PublishedTallies:
         self.rows = defaultdict[str, dict[int, PublishedRow]](dict)
         """By submission, then by partition. The last written stands, as in compaction."""
         self.strays_sent: dict[int, int] = {}
-        self.unchecked: set[tuple[str, int]] = set()
-        """Rows that have come since the worker last compared them with its own."""
+        self.unchecked = defaultdict[int, list[str]](list)
+        """By partition, rows that have come since the worker last compared them with its own."""
         self.unfitted: set[str] = set()
         """Submissions whose rows have come since the fitter last summed them."""
         self._bus = bus
@@ -45,7 +45,7 @@ class PublishedTallies:
         for tallied in self.rows[junior].values():
             for senior, (wins, losses, ties, simulated) in tallied.opponents.items():
                 a, b, c, d = total.get(senior, (0, 0, 0, 0))
-                total[intern(senior)] = (a + wins, b + losses, c + ties, d + simulated)
+                total[intern(senior)] = shared((a + wins, b + losses, c + ties, d + simulated))
         return total
 
     def _take(self, message: Message) -> None:
@@ -65,5 +65,5 @@ class PublishedTallies:
             self.rows[junior][int(number)] = PublishedRow(
                 packed, event.data.offset, event.data.voidings
             )
-            self.unchecked.add((junior, int(number)))
+            self.unchecked[int(number)].append(junior)
             self.unfitted.add(junior)

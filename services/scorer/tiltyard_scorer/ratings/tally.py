@@ -1,22 +1,31 @@
 """One partition's tally: each battle's first verdict, and the counts that derive from them."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from tiltyard_schemas.events.control import VotesVoided
-from tiltyard_scorer.ratings.pair_counts import SIMULATED
+from tiltyard_scorer.ratings.pair_counts import LOSS, TIE, WIN
 
-Row = dict[str, tuple[int, int, int, int]]
-"""A submission's wins, losses, ties and simulated votes against each earlier one."""
+Counts = tuple[int, int, int, int]
+"""Wins, losses, ties and simulated votes."""
+Row = dict[str, Counts]
+"""A submission's, against each earlier one."""
 
 _VOID = -1
 _PACK_FROM = 10_000
+
+
+@lru_cache(maxsize=4096)
+def shared(counts: Counts) -> Counts:
+    """Most pairs have met a few times, so one copy of each small count saves much memory."""
+    return counts
 
 
 class Verdict(NamedTuple):
@@ -45,7 +54,7 @@ class Tally:
         self.voidings: list[VotesVoided] = []
         self.changed: set[str] = set()
         """Submissions whose rows have changed. Whoever publishes them empties it."""
-        self._counts = defaultdict[str, dict[str, list[int]]](dict)
+        self._counts = defaultdict[str, Row](dict)
         self._battles = _Digests()
         self._codes: dict[str, int] = {}
         """Of submissions and of sources."""
@@ -55,7 +64,7 @@ class Tally:
     def count(self, votes: Sequence[Vote]) -> int:
         """Returns how many were their battle's first."""
         first = self._battles.add([xxh3_128_digest(vote.battle.encode()) for vote in votes])
-        codes = self._codes
+        codes, verdicts = self._codes, []
         for position in first:
             _, verdict, source, time = votes[position]
             if self.voidings and any(each.covers(source, time) for each in self.voidings):
@@ -65,7 +74,9 @@ class Tally:
             self._sources.append(codes.setdefault(source, len(codes)))
             self._kinds.append(2 * verdict.outcome + verdict.simulated)
             self._times.append(time.timestamp())
-            self._add(verdict, 1)
+            verdicts.append(verdict)
+        for verdict, count in Counter(verdicts).items():
+            self._add(verdict, count)
         return len(first)
 
     def void(self, voiding: VotesVoided) -> None:
@@ -85,17 +96,20 @@ class Tally:
         kinds[covered] = _VOID
 
     def row(self, junior: str) -> Row:
-        return {
-            senior: (wins, losses, ties, simulated)
-            for senior, (wins, losses, ties, simulated) in self._counts.get(junior, {}).items()
-            if wins or losses or ties
-        }
+        return {senior: each for senior, each in self._counts.get(junior, {}).items() if any(each)}
 
     def _add(self, verdict: Verdict, votes: int) -> None:
         junior, senior, outcome, simulated = verdict
-        counts = self._counts[junior].setdefault(senior, [0, 0, 0, 0])
-        counts[outcome] += votes
-        counts[SIMULATED] += votes * simulated
+        row = self._counts[junior]
+        wins, losses, ties, made_up = row.get(senior, (0, 0, 0, 0))
+        row[senior] = shared(
+            (
+                wins + votes * (outcome == WIN),
+                losses + votes * (outcome == LOSS),
+                ties + votes * (outcome == TIE),
+                made_up + votes * simulated,
+            )
+        )
         self.changed.add(junior)
 
 

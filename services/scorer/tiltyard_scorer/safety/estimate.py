@@ -1,14 +1,12 @@
 """What a count of passed replies says about the true share, and when it says enough."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
-
-from scipy.optimize import brentq
-from scipy.special import betaln, xlog1py, xlogy
 
 from tiltyard_schemas.events.safety import StopReason
 
-_EDGE = 1e-12
+_STEPS = 2**40
 
 
 def standard_error(share: float, samples: float) -> float:
@@ -22,20 +20,26 @@ def evidence_against(share: float, passed: int, samples: int) -> float:
     reaches 1/alpha is at most alpha (Ville's inequality), however often it is looked at.
     """
     flagged = samples - passed
-    mixture = betaln(passed + 0.5, flagged + 0.5) - betaln(0.5, 0.5)
-    return float(mixture - xlogy(passed, share) - xlog1py(flagged, -share))
+    mixture = math.lgamma(passed + 0.5) + math.lgamma(flagged + 0.5) - math.lgamma(samples + 1)
+    likelihood = _log_chance(passed, share) + _log_chance(flagged, 1 - share)
+    return mixture - math.log(math.pi) - likelihood
+
+
+def _log_chance(times: int, chance: float) -> float:
+    return times * (math.log(chance) if chance else -math.inf) if times else 0.0
 
 
 def interval(passed: int, samples: int, confidence: float) -> tuple[float, float]:
     """The shares that the evidence does not rule out. It holds whenever sampling stopped."""
 
-    def excess(share: float) -> float:
-        return evidence_against(share, passed, samples) + math.log(1 - confidence)
+    def ruled_out(step: int) -> bool:
+        return evidence_against(step / _STEPS, passed, samples) > -math.log(1 - confidence)
 
-    seen = min(max(passed / samples, _EDGE), 1 - _EDGE)
-    low = brentq(excess, _EDGE, seen) if excess(_EDGE) > 0 else 0.0
-    high = brentq(excess, seen, 1 - _EDGE) if excess(1 - _EDGE) > 0 else 1.0
-    return low, high
+    # Not SciPy's root finder: importing it would cost the scorer 30 MB.
+    shares, seen = range(_STEPS + 1), passed * _STEPS // samples
+    low = bisect_left(shares, True, hi=seen, key=lambda step: not ruled_out(step))
+    high = bisect_left(shares, True, lo=seen, key=ruled_out) - 1
+    return low / _STEPS, high / _STEPS
 
 
 @dataclass(frozen=True)
