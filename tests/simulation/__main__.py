@@ -1,13 +1,21 @@
 """`python -m tests.simulation FIRST [LAST]`: runs the seeds, and prints how to repeat a failure."""
 
+# ruff: noqa: E402
 import argparse
 import gc
 import logging
 import os
 import sys
 import tempfile
+from functools import lru_cache
+
+import tiltyard_schemas
+from tiltyard_schemas import envelope
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Every service decodes every record, and events are frozen, so they can share the result.
+tiltyard_schemas.decode = envelope.decode = lru_cache(4096)(envelope.decode)
 
 from tests.simulation.scenario import tell
 from tests.simulation.world import GuaranteeBrokenError, save_models
@@ -24,9 +32,12 @@ def main():
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         models = save_models(folder)
-        gc.freeze()
-        gc.set_threshold(20_000)
+        gc.disable()
         for seed in seeds:
+            gc.collect()
+            if seed - seeds[0] < 2:
+                # What the first seed imports stays for good.
+                gc.freeze()
             try:
                 run_virtually(tell(models, seed))
             except GuaranteeBrokenError as error:

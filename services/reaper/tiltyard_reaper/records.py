@@ -1,10 +1,11 @@
 """The `records` topic: each submission's record, published only when it differs from the last."""
 
-import json
 from collections.abc import Iterable
 from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
+
+import msgspec
 
 from tiltyard_chassis.bus import Message
 from tiltyard_chassis.context import Context
@@ -76,7 +77,7 @@ class Records:
 
     def _take(self, message: Message) -> None:
         try:
-            event = json.loads(message.value)
+            event = msgspec.json.decode(message.value)
             data = event["data"]
             sequence = int(data.pop("sequence"))
             del data["status_changed"]
@@ -92,4 +93,4 @@ class Records:
 
 
 def _digest(record: object) -> bytes:
-    return blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=16).digest()
+    return blake2b(msgspec.json.encode(record, order="sorted"), digest_size=16).digest()
