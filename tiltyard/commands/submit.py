@@ -1,24 +1,23 @@
-"""`tiltyard submit` and `tiltyard wait`."""
+"""`tiltyard submit` and `tiltyard wait`.
+
+The client takes half a second to import, so a spec's file is read, or refused, before that.
+"""
 
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import ValidationError
 
-from tiltyard.client import Client, GateMissedError
-from tiltyard.client.gates import read_gate
-from tiltyard.client.submissions import check_goal
 from tiltyard.commands.options import Name
 from tiltyard.output import JsonFlag
-from tiltyard.record_text import print_record
 from tiltyard.spec_files import SUFFIXES, read_spec
-from tiltyard.watching import watching
 from tiltyard_chassis.errors import BadInputError
-from tiltyard_schemas import SubmissionSpec
-from tiltyard_schemas.problems import explain
+
+if TYPE_CHECKING:
+    from tiltyard.client import Client
 
 Goal = Annotated[
     str | None,
@@ -51,10 +50,18 @@ def submit(
     as_json: JsonFlag = False,
 ) -> None:
     """Submit a model."""
+    fields = _fields_of(source)
+
+    from tiltyard.client import Client
+    from tiltyard.client.gates import read_gate
+    from tiltyard.client.submissions import check_goal
+    from tiltyard.record_text import print_record
+    from tiltyard_schemas import SubmissionSpec
+    from tiltyard_schemas.problems import explain
+
     for gate in require or ():
         read_gate(gate)
     check_goal(goal or "deployed")
-    fields = _fields_of(source)
     submission_id = submission_id or fields.get("submission_id")
     fields.pop("submission_id", None)
     fields |= {key: value for key, value in (("model_name", name), ("profile", profile)) if value}
@@ -85,18 +92,24 @@ def wait(
     as_json: JsonFlag = False,
 ) -> None:
     """Wait for a submission. Exits 1 if it fails, misses a gate or takes too long."""
+    from tiltyard.client import Client
+
     with Client() as client:
         _wait(client, name, goal, require, timeout, as_json)
 
 
 def _wait(
-    client: Client,
+    client: "Client",
     name: str,
     goal: str | None,
     require: list[str] | None,
     timeout: float | None,
     as_json: bool,
 ) -> None:
+    from tiltyard.client import GateMissedError
+    from tiltyard.record_text import print_record
+    from tiltyard.watching import watching
+
     try:
         with watching(client) as show:
             record = client.wait(name, goal, require=require or (), timeout=timeout, on_record=show)
