@@ -1,5 +1,6 @@
 """`replay all --to`: the backup, and the way from the embedded default to Kafka."""
 
+import shutil
 import time
 
 from tests.support.installation import eventually, installation, on_kafka
@@ -39,3 +40,22 @@ def test_a_copy_is_a_new_installation_unless_it_adopts_the_original(kafka, tmp_p
         time.sleep(2 * old.settings.sweep_seconds)
         assert old.client.status("a").deployment == original.deployment
         assert old.client.chat("a", "Hello").model_output
+
+
+def test_a_restore_without_the_backups_store_is_refused_before_it_writes(tmp_path):
+    def copy(place):
+        to = ("--to", f"sqlite://{tmp_path}/{place}.sqlite", "--to-store", tmp_path / place)
+        return ("replay", "all", "--adopt", *to)
+
+    with installation(tmp_path / "home") as site:
+        site.deploy("a", "b", until="deployed")
+        site.stop()
+        site.command(*copy("backup"))
+        backup = {"home": tmp_path / "new", "bus": f"sqlite://{tmp_path}/backup.sqlite"}
+        assert "Set TILTYARD_STORE" in site.command(*copy("restored"), code=2, **backup)
+        assert not list(tmp_path.glob("restored*"))
+
+        shutil.rmtree(next(tmp_path.glob("backup/*/a-*")))
+        copied = site.command(*copy("restored"), "--json", store=tmp_path / "backup", **backup)
+        assert (copied["artifacts"], copied["missing"]) == (1, ["a"])
+        assert list(tmp_path.glob("restored/*/b-*/*.safetensors"))

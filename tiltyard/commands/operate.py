@@ -153,6 +153,8 @@ def replay(
         copied = _in_context(lambda context: copy(context, other, adopt=adopt, dry_run=dry_run))
         what = f"{sum(copied.records.values()):,} records and {copied.artifacts:,} artifacts"
         text = f"{'Would copy up to' if dry_run else 'Copied'} {what}, as {copied.installation}."
+        if copied.missing:
+            text += f" The store has no artifact of {', '.join(copied.missing)}."
         _answer(copied._asdict(), text + " Run only one of the two." * adopt, as_json)
         return
     if to_prefix or to_store or adopt:
@@ -168,7 +170,9 @@ def replay(
     if moves and not as_json:
         print_table(("Group", "Topic", "Partition", "From", "To"), ([*map(str, m)] for m in moves))
     count = sum(move.committed - move.offset for move in moves)
-    text = f"{count:,} records {'would' if dry_run else 'will'} be taken in again."
+    text = (
+        f"{count:,} record{'s' * (count != 1)} {'would' if dry_run else 'will'} be taken in again."
+    )
     _answer([move._asdict() for move in moves], text, as_json)
 
 

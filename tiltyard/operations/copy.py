@@ -17,6 +17,7 @@ from tiltyard_chassis.store import Store
 from tiltyard_chassis.wiring import store_of
 from tiltyard_schemas import Topic
 from tiltyard_schemas.events.deploy import DEPLOY_STAGES
+from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.topics import FOLDED
 
 _PIECE_BYTES = 8 << 20
@@ -28,6 +29,8 @@ class Copied(NamedTuple):
     records: dict[str, int]
     """By topic. In a dry run, the most that there can be."""
     artifacts: int
+    missing: list[str]
+    """Submissions whose artifacts are not in the store, and so cannot be copied."""
 
 
 async def copy(context: Context, target: Settings, *, adopt: bool, dry_run: bool) -> Copied:
@@ -39,11 +42,13 @@ async def copy(context: Context, target: Settings, *, adopt: bool, dry_run: bool
     await context.view.catch_up()
     same_store = (target.store, target.home) == (context.settings.store, context.settings.home)
     owners = [e for e in context.view.state.live() if e.artifact and not (adopt and same_store)]
+    missing = await _without_files(context, owners)
+    owners = [each for each in owners if each.id not in missing]
     counts = {str(topic): 0 for topic in Topic}
     if dry_run:
         for partition, end in ends.items():
             counts[partition.topic] += end
-        return Copied(name, counts, len(owners))
+        return Copied(name, counts, len(owners), missing)
     target = target.model_copy(update={"partitions": bus.partitions(Topic.BATTLES)})
     async with open_bus(target) as other:
         await _check_empty(bus, other)
@@ -64,7 +69,25 @@ async def copy(context: Context, target: Settings, *, adopt: bool, dry_run: bool
                         records.append(Outgoing(partition, key, value, timestamp))
                         counts[partition.topic] += 1
                     await other.append(records)
-    return Copied(name, counts, len(owners))
+    return Copied(name, counts, len(owners), missing)
+
+
+async def _without_files(context: Context, owners: list[Submission]) -> list[str]:
+    kept = [each for each in owners if not each.controls.teardown]
+    missing = [
+        each.id
+        for each in kept
+        if not await context.in_thread(
+            partial(context.store.files, context.artifact_folder(each.id))
+        )
+    ]
+    if missing and len(missing) == len(kept):
+        settings = context.settings
+        raise BadInputError(
+            f"{settings.store or settings.home / 'store'} has none of this bus's artifacts.",
+            "Set TILTYARD_STORE to where they are; for a backup, to what --to-store was.",
+        )
+    return missing
 
 
 async def _check_empty(bus: Bus, other: Bus) -> None:
