@@ -40,12 +40,8 @@ settings:
   check_slots: 8
   profile_slots: 2
   safety_slots: 4
-  hardware:
-    l40s:
-      gpu: NVIDIA L40S
-      memory_gb: 48
-      serving_gpus: 8
-      profiling_gpus: 2
+  # With none, there is one class, `l40s`: 8 NVIDIA L40S to serve, and 2 to profile.
+  hardware: {}
 
 # Each service may also have `image`, `nodeSelector`, `tolerations`, `env`, `volumes` and
 # `volumeMounts`. One that has `autoscaling` takes its replicas from there.

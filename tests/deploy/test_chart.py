@@ -54,6 +54,26 @@ def test_the_chart_refuses_a_secret_in_its_values_and_a_gateway_without_tokens()
         render_chart("n", LEAST | {"tokensSecret": ""})
 
 
+L40S = {"gpu": "NVIDIA L40S", "memory_gb": 48, "serving_gpus": 8, "profiling_gpus": 2}
+T4 = {"gpu": "T4", "memory_gb": 16}
+
+
+@pytest.mark.parametrize(
+    ("given", "classes"),
+    [
+        ({}, {"l40s": L40S}),
+        ({"t4": T4}, {"t4": T4}),
+        ({"l40s": None, "t4": T4}, {"t4": T4}),
+        ({"l40s": {"profiling_gpus": 0}}, {"l40s": L40S | {"profiling_gpus": 0}}),
+    ],
+)
+def test_the_default_hardware_class_is_not_added_to_the_users(given, classes):
+    rendered = render_chart("n", LEAST | {"settings": {"hardware": given}})
+    pod = next(each for each in rendered if each["kind"] == "Deployment")["spec"]["template"]
+    variables = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    assert json.loads(variables["TILTYARD_HARDWARE"]) == classes
+
+
 def test_the_alert_rules_pass_their_unit_tests():
     cases = ROOT / "tests/deploy/alert_cases.yaml"
     done = subprocess.run([promtool(), "test", "rules", cases], capture_output=True, text=True)

@@ -25,7 +25,20 @@ app.kubernetes.io/instance: {{ .Release.Name }}
   "kserve_service_account" (printf "%s-engine" .Release.Name)
   "host" "0.0.0.0"
   "port" 8700 }}
-{{- range $name, $value := mergeOverwrite (deepCopy .Values.settings) $fixed }}
+{{- $settings := mergeOverwrite (deepCopy .Values.settings) $fixed }}
+{{- /* In values.yaml, Helm would add the default class to those of the user. */}}
+{{- $classes := dict }}
+{{- range $name, $class := $settings.hardware | default (dict "l40s" dict) }}
+{{- if not (kindIs "invalid" $class) }}
+{{- $l40s := dict "gpu" "NVIDIA L40S" "memory_gb" 48 "serving_gpus" 8 "profiling_gpus" 2 }}
+{{- $filled := ternary $l40s dict (eq $name "l40s") }}
+{{- range $key, $value := $class }}
+{{- $_ := set $filled $key $value }}
+{{- end }}
+{{- $_ := set $classes $name $filled }}
+{{- end }}
+{{- end }}
+{{- range $name, $value := set $settings "hardware" $classes }}
 {{- if has $name (list "tokens" "token" "kafka_password" "safety_judge_api_key") }}
 {{- fail (printf "settings.%s is a secret. Give it by reference, in a Secret." $name) }}
 {{- end }}
