@@ -12,6 +12,12 @@ from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.wiring import store_of
 from tiltyard_schemas import Topic
 
+_NOT_NEEDED = {
+    "any service": set(),
+    "the reaper": {"create inferenceservices", "update inferenceservices"},
+    "the deployer": {"list inferenceservices", "delete inferenceservices"},
+}
+
 
 class Finding(NamedTuple):
     part: str
@@ -75,13 +81,17 @@ async def _cluster(settings: Settings) -> str:
     from tiltyard_chassis.cluster.kserve import KServeCluster
 
     cluster = KServeCluster(settings)
-    if missing := await cluster.missing_permissions():
+    missing = await cluster.missing_permissions()
+    role = next((name for name, spared in _NOT_NEEDED.items() if set(missing) <= spared), None)
+    if role is None:
         raise PermanentError(
             f"These credentials may not {', '.join(missing)}.",
-            "Grant that. In the chart, the deployer's and the reaper's roles each have a part.",
+            "Grant that, or run this in the deployer's or the reaper's pod.",
         )
+    if "list inferenceservices" in missing:
+        return f"These credentials may do all that {role} needs."
     await cluster.deployments("doctor")
-    return "KServe is installed, and these credentials may do all that the services do."
+    return f"KServe is installed, and these credentials may do all that {role} needs."
 
 
 async def _engine(settings: Settings) -> str:

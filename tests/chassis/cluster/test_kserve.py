@@ -1,5 +1,7 @@
 import pytest
 
+from tests.deploy.test_chart import LEAST
+from tests.support.kubernetes import render_chart
 from tiltyard.operations.checks import examine
 from tiltyard_chassis.cluster.base import Deployment
 from tiltyard_chassis.cluster.kserve import KServeCluster
@@ -91,3 +93,17 @@ async def test_doctor_names_each_missing_permission(kubernetes, s3, tmp_path):
     _, store, cluster, _ = await examine(settings.model_copy(update={"store": s3.new_folder()}))
     assert (store.ok, cluster.ok) == (True, False)
     assert "delete inferenceservices, list pods" in cluster.detail
+
+
+@pytest.mark.parametrize(("name", "ok"), [("reaper", True), ("deployer", True), ("gateway", False)])
+async def test_doctor_accepts_the_charts_two_controllers(kubernetes, s3, tmp_path, name, ok):
+    namespace = kubernetes.new_namespace()
+    for manifest in render_chart(namespace, LEAST):
+        if manifest["kind"] in ("ServiceAccount", "Role", "RoleBinding"):
+            kubernetes.apply(manifest, namespace)
+    settings = settings_for(
+        kubernetes, namespace, f"yard-{name}", home=tmp_path, s3_endpoint_url=s3.endpoint
+    )
+    _, _, cluster, _ = await examine(settings.model_copy(update={"store": s3.new_folder()}))
+    assert cluster.ok == ok, cluster.detail
+    assert (f"the {name} needs" in cluster.detail) == ok
