@@ -179,6 +179,7 @@ async def test_a_control_event_of_a_newer_version_stops_all_deleting(models):
         await asyncio.sleep(600)
         assert world.answers(world.state.get("m").deployed().deployment)
         assert "tiltyard_unknown_control_events 1.0" in (await http.get("/metrics")).text
+        assert "'next' is too new" in (await record(http, "m"))["failure"]["cause"]
         ok(await http.post("/resume", json={"disregard": ["next"]}))
         await world.until(lambda: world.of_type(TornDown))
 

@@ -1,5 +1,6 @@
 """Aliases, and the operator's brakes."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -72,6 +73,9 @@ def resume(
 ) -> None:
     """Let automatic retirement and teardown go on."""
     with Client() as client:
+        # The reaper may be older than the gateway, so such an id is not refused.
+        for event in set(disregard or ()) - set(client.overview().unknown_control_events):
+            print(plain(f"The gateway knows of no too-new event {event!r}."), file=sys.stderr)
         _show_brake(client.resume(disregard or ()), as_json)
 
 

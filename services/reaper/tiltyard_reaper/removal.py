@@ -9,7 +9,7 @@ import structlog
 from tiltyard_chassis.cluster import Observed
 from tiltyard_chassis.context import Context
 from tiltyard_chassis.controller import control
-from tiltyard_chassis.errors import TransientError
+from tiltyard_chassis.errors import PermanentError, TransientError
 from tiltyard_chassis.journal import note
 from tiltyard_chassis.naming import wanted_names
 from tiltyard_chassis.slots import Slots
@@ -137,8 +137,12 @@ class Removal:
 
         async def attempt() -> None:
             async with self._slots.take(), self._obstacles.trying(what, [owner]):
-                if not self._context.view.outdated:
-                    await work()
+                if unknown := list(self._context.view.outdated):
+                    raise PermanentError(
+                        f"The control event {unknown[0]!r} is too new to read, and may be a hold.",
+                        "Upgrade the reaper, or run `tiltyard resume --disregard` with that id.",
+                    )
+                await work()
 
         await self._context.patiently(attempt)
 
