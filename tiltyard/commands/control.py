@@ -42,6 +42,8 @@ def _on_one_or_many(action: Callable[..., None]) -> Callable[..., None]:
         with Client() as client:
             if name is not None and not dry_run:
                 _report(client.act(name, action.__name__, reason=reason, **own), as_json)
+                if action.__name__ in ("rerun", "redeploy") and not as_json:
+                    print(plain(f"The {action.__name__} is asked for: see `tiltyard logs {name}`."))
                 return
             chosen = filters or {"submission_id": client.status(str(name)).submission_id}
             results = client.act_on_many(

@@ -171,6 +171,8 @@ def profile(
                     else sweep_levels(meter, sweep, (), progress)
                 ):
                     levels.append(level)
+                    if not sys.stderr.isatty():
+                        print(f"Measured {level.batch_size} in flight.", file=sys.stderr)
                     if csv:
                         _save(csv, as_csv(result().latencies))
 
