@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class QuantizerSettings(BaseModel):
+    """The quantizer"""
+
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     quantize_slots: int = Field(1, ge=1)
