@@ -19,6 +19,7 @@ from tiltyard_chassis.tasks import task_group
 from tiltyard_deployer.budget import Claim, admit
 from tiltyard_deployer.engines import Engines
 from tiltyard_deployer.keeper import Keeper
+from tiltyard_deployer.stragglers import Stragglers
 from tiltyard_deployer.terms import first_terms, next_terms
 from tiltyard_schemas.events.deploy import DEPLOY_STAGES, Allocated, Deployed, Queued
 from tiltyard_schemas.events.stages import Role
@@ -50,7 +51,8 @@ def needs_met(state: State, submission: Submission) -> bool:
 class Fleet:
     def __init__(self, context: Context, engines: Engines) -> None:
         self._context, self._engines = context, engines
-        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._tending: dict[str, tuple[Submission, asyncio.Task[None]]] = {}
+        self._stragglers = Stragglers(context)
         self._sized: dict[str, Allocated] = {}
 
     async def run(self) -> None:
@@ -62,8 +64,10 @@ class Fleet:
         await context.view.catch_up()
         wanted = {each.name: each for each in self._wanted()}
         for name in sorted(self._tending.keys() - wanted.keys()):
-            if not (task := self._tending.pop(name)).cancelling():
+            submission, task = self._tending.pop(name)
+            if not task.cancelling():
                 task.cancel()
+            self._stragglers.watch(submission, name, task)
         self._sized = {name: terms for name, terms in self._sized.items() if name in wanted}
 
         claims, again = [], None
@@ -77,7 +81,9 @@ class Fleet:
                 log.warning(f"{error} Trying again.", submission_id=each.submission.id)
                 again = 5
 
-        used = in_use(context.view.state.live())
+        if straggling := await self._stragglers.in_use():
+            again = 5
+        used = in_use(context.view.state.live()) + straggling
         granted, waiting = admit(claims, used, lambda pool: pool.size(context.settings))
         for claim in granted:
             terms = claim.terms
@@ -138,7 +144,8 @@ class Fleet:
     def _tend(self, wanted: Wanted, refusal: PermanentError | None = None) -> None:
         if wanted.name not in self._tending:
             job = Job(self._context, wanted.submission, DEPLOY_STAGES[wanted.role])
-            self._tending[wanted.name] = self._tasks.create_task(self._keep(wanted, job, refusal))
+            task = self._tasks.create_task(self._keep(wanted, job, refusal))
+            self._tending[wanted.name] = (wanted.submission, task)
 
     async def _keep(self, wanted: Wanted, job: Job, refusal: PermanentError | None) -> None:
         submission, _, name = wanted
