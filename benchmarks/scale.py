@@ -1,8 +1,7 @@
 """Real services on a long history: starting, the leaderboard, the bus's delay and taking in votes.
 
 The heavy work is a model of a few kilobytes. Each service starts alone, from the snapshot that
-the reaper wrote, and the median of three starts counts. Its memory is its peak, up to when
-it has nothing more to read.
+the reaper wrote. Its memory is its peak, up to when it has nothing more to read.
 """
 
 import argparse
@@ -74,16 +73,12 @@ def recount(site, count):
 def start_each(site, count):
     figures = {}
     for name in PORTS:
-        seconds = []
-        for _ in range(3):
-            if name in site.processes:
-                site.stop(name)
-            began = time.perf_counter()
-            site.start(name)
-            seconds.append(time.perf_counter() - began)
+        began = time.perf_counter()
+        site.start(name)
+        seconds = time.perf_counter() - began
         if name == "scorer":
             recount(site, count)
-        figures[name] = (median(seconds), settle(site, name))
+        figures[name] = (seconds, settle(site, name))
         site.stop(name)
     return figures
 
