@@ -1,12 +1,19 @@
-"""The peer, run in an environment of its own: `PATH PROFILE SRC DST [GROUP_SIZE [TEXTS_JSON]]`."""
+"""The peer, in an environment of its own: `METHOD PROFILE SRC DST [GROUP_SIZE [TEXTS_JSON]]`.
+
+The methods are its two paths that need no data, `oneshot` and `model_free_ptq`, and the calibrated
+recipes of its own examples: `gptq`, `awq` and `smoothquant+gptq`.
+"""
 
 import json
 import os
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 VERSION = "0.15.0"
-SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC", "w4a16": "W4A16", "w4a16-calibrated": "W4A16"}
+SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC", "w4a16": "W4A16"}
+WITHOUT_IMPORTS = "seconds without imports: "
 
 
 def command(*arguments):
@@ -16,33 +23,44 @@ def command(*arguments):
     return [python, "-P", __file__, *arguments]
 
 
-def main(path, profile, source, destination, group_size=None, texts=None):
+def prepare(method, profile, source, destination, group_size=None, texts=None):
+    """Imports all that the method needs, and returns the call that runs it."""
     from compressed_tensors.quantization import preset_name_to_scheme
 
-    scheme = preset_name_to_scheme(SCHEMES[profile], ["Linear"])
+    scheme = preset_name_to_scheme(SCHEMES[profile.removesuffix("-calibrated")], ["Linear"])
     if group_size and scheme.weights.group_size:
         scheme.weights.group_size = int(group_size)
-    if path == "model_free_ptq":
+    if method == "model_free_ptq":
         from llmcompressor import model_free_ptq
 
         ignore = ["lm_head", "model.embed_tokens"]
         options = {"ignore": ignore, "max_workers": os.cpu_count(), "device": "cpu"}
-        model_free_ptq(source, destination, scheme=scheme, **options)
-        return
+        return partial(model_free_ptq, source, destination, scheme=scheme, **options)
+    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 
     data = {}
     if texts:
-        from datasets import Dataset
-
         samples = json.loads(Path(texts).read_text())
         data = {"dataset": Dataset.from_dict({"text": samples}), "max_seq_length": 2048}
         data["num_calibration_samples"] = len(samples)
-    modifier = GPTQModifier if texts else QuantizationModifier
-    recipe = modifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    oneshot(model=source, recipe=recipe, output_dir=destination, **data)
+    targets = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+    recipe = {
+        "oneshot": lambda: [QuantizationModifier(**targets)],
+        "gptq": lambda: [GPTQModifier(**targets)],
+        "awq": lambda: [AWQModifier(duo_scaling="both"), QuantizationModifier(**targets)],
+        "smoothquant+gptq": lambda: [
+            SmoothQuantModifier(smoothing_strength=0.8),
+            GPTQModifier(**targets),
+        ],
+    }[method]()
+    return partial(oneshot, model=source, recipe=recipe, output_dir=destination, **data)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run = prepare(*sys.argv[1:])
+    began = time.perf_counter()
+    run()
+    print(f"\n{WITHOUT_IMPORTS}{time.perf_counter() - began:.2f}")

@@ -35,7 +35,9 @@ def main():
                     json.dumps(texts(AutoTokenizer.from_pretrained(source), BUILT_IN))
                 )
                 more.append(samples)
-            peer = llm_compressor.command("oneshot", profile, source, theirs, *more)
+            peer = llm_compressor.command(
+                "gptq" if more[1:] else "oneshot", profile, source, theirs, *more
+            )
             done = subprocess.run(peer, capture_output=True, cwd=scratch, env=os.environ | QUIET)
             if done.returncode:
                 sys.exit(f"llm-compressor failed:\n{done.stderr.decode()[-3000:]}")
