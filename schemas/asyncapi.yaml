@@ -85,6 +85,8 @@ channels:
     messages:
       AliasRemovalRequested.v1:
         $ref: '#/components/messages/AliasRemovalRequested.v1'
+      CanaryRollbackRequested.v1:
+        $ref: '#/components/messages/CanaryRollbackRequested.v1'
       DeactivationRequested.v1:
         $ref: '#/components/messages/DeactivationRequested.v1'
       ExperimentCreated.v1:
@@ -101,6 +103,8 @@ channels:
         $ref: '#/components/messages/Paused.v1'
       PromotionRequested.v1:
         $ref: '#/components/messages/PromotionRequested.v1'
+      PromotionRequested.v2:
+        $ref: '#/components/messages/PromotionRequested.v2'
       ProtectionRequested.v1:
         $ref: '#/components/messages/ProtectionRequested.v1'
       ReactivationRequested.v1:
@@ -125,6 +129,8 @@ channels:
         $ref: '#/components/messages/TeardownRequested.v1'
       VotesVoided.v1:
         $ref: '#/components/messages/VotesVoided.v1'
+      WeightedExperimentCreated.v1:
+        $ref: '#/components/messages/WeightedExperimentCreated.v1'
   claims:
     address: tiltyard.claims
     description: 'Who uses each shared engine and artifact. Retention: forever.'
@@ -272,6 +278,11 @@ components:
       summary: Two submissions were paired in a battle. Any gateway can take its vote from this event.
       payload:
         $ref: ./json/BattleOpened.v1.json
+    CanaryRollbackRequested.v1:
+      name: tiltyard.CanaryRollbackRequested.v1
+      summary: This automatic request ends an alias's canary, because its guard metric is worse.
+      payload:
+        $ref: ./json/CanaryRollbackRequested.v1.json
     ClaimEnded.v1:
       name: tiltyard.ClaimEnded.v1
       summary: A submission no longer uses the engine or artifact.
@@ -447,6 +458,12 @@ components:
       summary: This request points an alias at the submission. The alias holds it and its last target.
       payload:
         $ref: ./json/PromotionRequested.v1.json
+    PromotionRequested.v2:
+      name: tiltyard.PromotionRequested.v2
+      summary: This request sends a share of an alias's users to the submission, as a canary, and holds
+        it.
+      payload:
+        $ref: ./json/PromotionRequested.v2.json
     ProtectionRequested.v1:
       name: tiltyard.ProtectionRequested.v1
       summary: This request places a hold, which keeps a submission from being retired or torn down.
@@ -539,7 +556,7 @@ components:
         $ref: ./json/RetirementAdvised.v1.json
     RollbackRequested.v1:
       name: tiltyard.RollbackRequested.v1
-      summary: This request swaps an alias's target with its previous one.
+      summary: This request swaps an alias's target with its previous one, and ends any canary.
       payload:
         $ref: ./json/RollbackRequested.v1.json
     RollbackToRequested.v1:
@@ -647,3 +664,8 @@ components:
       summary: This request drops one source's votes in a time range from the tallies, for any subject.
       payload:
         $ref: ./json/VotesVoided.v1.json
+    WeightedExperimentCreated.v1:
+      name: tiltyard.WeightedExperimentCreated.v1
+      summary: This request defines an experiment whose arms get users in proportion to their weights.
+      payload:
+        $ref: ./json/WeightedExperimentCreated.v1.json

@@ -14,11 +14,13 @@ from tiltyard_schemas.events.claims import (
 )
 from tiltyard_schemas.events.control import (
     AliasRemovalRequested,
+    CanaryRollbackRequested,
     DeactivationRequested,
     ExperimentCreated,
     ExperimentEnded,
     ExperimentFrozen,
     ExperimentStarted,
+    GuardMetric,
     InstallationNamed,
     Paused,
     PromotionRequested,
@@ -31,9 +33,11 @@ from tiltyard_schemas.events.control import (
     RollbackRequested,
     RollbackToRequested,
     ScaleRequested,
+    ShareRequested,
     SimulatedVotesVoided,
     TeardownRequested,
     VotesVoided,
+    WeightedExperimentCreated,
 )
 from tiltyard_schemas.events.deploy import (
     Allocated,
@@ -94,6 +98,7 @@ __all__ = [
     "ArtifactClaimed",
     "BattleJudged",
     "BattleOpened",
+    "CanaryRollbackRequested",
     "ChatMessage",
     "ChatReply",
     "ChatRequest",
@@ -124,6 +129,7 @@ __all__ = [
     "Formatter",
     "GenerationParams",
     "GroupCombined",
+    "GuardMetric",
     "HealthChanged",
     "InstallationNamed",
     "JudgedRating",
@@ -159,6 +165,7 @@ __all__ = [
     "SafetyScored",
     "ScaleRequested",
     "ShardWritten",
+    "ShareRequested",
     "SimulatedVotesVoided",
     "StageInterrupted",
     "StageStarted",
@@ -176,6 +183,7 @@ __all__ = [
     "UnreadableError",
     "VerdictGiven",
     "VotesVoided",
+    "WeightedExperimentCreated",
     "decode",
     "fold_records",
 ]

@@ -44,11 +44,14 @@ class Payload(Lenient):
     topic: ClassVar[Topic]
     event_type: ClassVar[str]
 
-    def __init_subclass__(cls, topic: Topic | None = None, version: int = 1, **rest: Any) -> None:
+    def __init_subclass__(
+        cls, topic: Topic | None = None, version: int = 1, name: str | None = None, **rest: Any
+    ) -> None:
+        """A later version of a type has a class of its own, which gives the type's `name`."""
         super().__init_subclass__(**rest)
         if topic is not None:
             cls.topic = topic
-            cls.event_type = f"tiltyard.{cls.__name__}.v{version}"
+            cls.event_type = f"tiltyard.{name or cls.__name__}.v{version}"
             EVENT_TYPES[cls.event_type] = cls
 
 

@@ -11,7 +11,7 @@ from tiltyard_schemas.events import control
 from tiltyard_schemas.events.battles import Winner
 from tiltyard_schemas.events.judged import JudgeRecord
 from tiltyard_schemas.events.ratings import EvidenceKind, RatingFlag
-from tiltyard_schemas.fold.control import ExperimentStatus
+from tiltyard_schemas.fold.splits import ExperimentStatus
 from tiltyard_schemas.record import Status
 from tiltyard_schemas.shown_score import ShownScore
 from tiltyard_schemas.spec import Name, Strict, SubmissionId

@@ -1,17 +1,20 @@
 """These requests go on the `control` topic. Whether one is void depends only on earlier ones."""
 
 from datetime import datetime
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AwareDatetime, Field, JsonValue, StringConstraints, model_validator
 
-from tiltyard_schemas.envelope import Payload
+from tiltyard_schemas.envelope import Lenient, Payload
 from tiltyard_schemas.events.stages import RerunName
 from tiltyard_schemas.spec import SubmissionId
 from tiltyard_schemas.topics import Topic
 
 Reason = Annotated[str, StringConstraints(max_length=2000)]
 VoteSource = Annotated[str, StringConstraints(min_length=1, max_length=512)]
+MetricName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+Direction = Literal["higher", "lower"]
+Weight = Annotated[float, Field(ge=1e-6, le=1e6)]
 OPERATOR_HOLD = "operator"
 WHOLE_INSTALLATION = "installation"
 """This is the subject of a request that concerns no single submission."""
@@ -89,21 +92,58 @@ class PromotionRequested(SubmissionRequest, topic=Topic.CONTROL):
     alias: SubmissionId
 
 
+class GuardMetric(Lenient):
+    """A canary is rolled back once this metric shows its candidate to be worse."""
+
+    metric: MetricName
+    better: Direction
+    zero_if_missing: bool = False
+    """Count a user who has no value as 0, for an app that reports only what happens."""
+
+
+# Release 0.1.0 deletes nothing once it has seen a version that it cannot read, and it would
+# overlook a new type. So even its reaper spares the candidate.
+class ShareRequested(SubmissionRequest, topic=Topic.CONTROL, name="PromotionRequested", version=2):
+    """This request sends a share of an alias's users to the submission, as a canary, and holds it.
+
+    Version 1 sends all of them, and ends the canary.
+    """
+
+    alias: SubmissionId
+    share: float = Field(gt=0, lt=1)
+    guard: GuardMetric | None = None
+    """By default, a running canary keeps the one that it has."""
+    force: bool = False
+    """Start although the alias's last canary, of the same submission, was rolled back."""
+
+
 class AliasRequest(Payload):
     """This is a request about the alias that is its subject."""
 
 
 class RollbackRequested(AliasRequest, topic=Topic.CONTROL):
-    """This request swaps an alias's target with its previous one."""
+    """This request swaps an alias's target with its previous one, and ends any canary."""
 
 
 class RollbackToRequested(AliasRequest, topic=Topic.CONTROL):
     """This request rolls an alias back to a named submission, so it is safe to repeat.
 
-    It changes nothing if that is the target already, and is void unless that is the previous one.
+    It is void unless that is the target or the previous one. Either way, it ends any canary.
     """
 
     to: SubmissionId
+
+
+class CanaryRollbackRequested(AliasRequest, topic=Topic.CONTROL):
+    """This automatic request ends an alias's canary, because its guard metric is worse."""
+
+    canary: int = Field(ge=1)
+    """The canary's number."""
+    seen: int = Field(ge=0)
+    """How many requests about the canary its author had seen. It is void if another has come."""
+    reason: Reason
+    evidence: dict[str, JsonValue] | None = None
+    """The figures that decided it."""
 
 
 class AliasRemovalRequested(AliasRequest, topic=Topic.CONTROL):
@@ -173,6 +213,18 @@ class ExperimentCreated(ExperimentRequest, topic=Topic.CONTROL):
 
     arms: tuple[SubmissionId, ...] = Field(min_length=2, max_length=64)
     """The submissions to compare. The first is the baseline."""
+
+
+class WeightedExperimentCreated(ExperimentCreated, topic=Topic.CONTROL):
+    """This request defines an experiment whose arms get users in proportion to their weights."""
+
+    weights: tuple[Weight, ...] = Field(min_length=2, max_length=64)
+
+    @model_validator(mode="after")
+    def _one_for_each_arm(self) -> Self:
+        if len(self.weights) != len(self.arms):
+            raise ValueError("weights and arms differ in number; give one weight for each arm")
+        return self
 
 
 class ExperimentStarted(ExperimentRequest, topic=Topic.CONTROL):

@@ -1,15 +1,16 @@
 """This part of the state is decided by the `control` topic alone, in that topic's order."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from math import inf
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.control import (
     AliasRemovalRequested,
     AliasRequest,
+    CanaryRollbackRequested,
     DeactivationRequested,
     ExperimentCreated,
     ExperimentEnded,
@@ -27,12 +28,15 @@ from tiltyard_schemas.events.control import (
     Resumed,
     RollbackToRequested,
     ScaleRequested,
+    ShareRequested,
     SubmissionRequest,
     TeardownRequested,
     VoteVoiding,
+    WeightedExperimentCreated,
 )
+from tiltyard_schemas.fold.splits import Canary, CanaryStatus, Experiment, ExperimentStatus, Split
 
-ExperimentStatus = Literal["created", "running", "frozen", "ended"]
+MAX_CANARY_STEPS = 200
 
 
 def submission_hold(holder: str) -> str:
@@ -45,6 +49,10 @@ def experiment_hold(name: str) -> str:
 
 def alias_hold(name: str) -> str:
     return f"alias:{name}"
+
+
+def canary_hold(alias: str) -> str:
+    return f"canary:{alias}"
 
 
 class Alias(NamedTuple):
@@ -71,17 +79,6 @@ class Controls:
     redeploys: int = 0
 
 
-@dataclass(slots=True)
-class Experiment:
-    name: str
-    arms: tuple[str, ...]
-    status: ExperimentStatus = "created"
-    reason: str | None = None
-    """Why it ended, if no request ended it."""
-    runs: tuple[tuple[float, float], ...] = ()
-    """The POSIX times from which and until which it ran. While it runs, the last is infinite."""
-
-
 class _VoidError(Exception):
     """The request has no effect, for this reason."""
 
@@ -92,6 +89,8 @@ class Control:
         self.controls: defaultdict[str, Controls] = defaultdict(Controls)
         self.experiments: dict[str, Experiment] = {}
         self.aliases: dict[str, Alias] = {}
+        self.canaries: dict[str, Canary] = {}
+        """Each alias's latest canary, which may be over."""
         self.paused: Event[Paused] | None = None
         self.disregarded: set[str] = set()
         self.voided: list[VoteVoiding] = []
@@ -126,6 +125,23 @@ class Control:
         except _VoidError as void:
             self.void[event.identity] = str(void)
         return self._touched
+
+    def running_canary(self, alias: str) -> Canary | None:
+        canary = self.canaries.get(alias)
+        return None if canary is None or canary.over else canary
+
+    def splits(self) -> list[Split]:
+        return [*self.experiments.values(), *self.canaries.values()]
+
+    def rejection(self, alias: str, candidate: str) -> str | None:
+        """Says so if the alias's last canary was of this candidate, and was rolled back.
+
+        A script that raises a share step by step must not bring such a candidate back.
+        """
+        last = self.canaries.get(alias)
+        if last and last.candidate == candidate and last.rejected:
+            return f"The canary of {candidate} on {alias} was rolled back. {last.reason}"
+        return None
 
     def _touch(self, submission: str) -> Controls:
         """Counts this event once for the submission, which voids automatic requests in flight."""
@@ -169,10 +185,9 @@ class Control:
             case RedeployRequested():
                 controls.redeploys += 1
             case PromotionRequested():
-                alias = self.aliases.get(request.alias)
-                if alias is None or alias.target != target:
-                    previous = alias.target if alias else None
-                    self._point(request.alias, Alias(target, previous))
+                self._promote(request.alias, target)
+            case ShareRequested():
+                self._share(target, request)
             case ProtectionRequested(holder=None):
                 self._hold(target, request.hold)
             case ProtectionRequested(holder=str(holder)):
@@ -189,6 +204,46 @@ class Control:
                     raise _VoidError(protected)
                 self._tear_down(cast(Event[TeardownRequested], event))
 
+    def _promote(self, name: str, target: str) -> None:
+        if canary := self.running_canary(name):
+            won = canary.candidate == target
+            self._end_canary(name, "promoted" if won else "ended", f"{target} got all the users.")
+        elif self.rejection(name, target):
+            self.canaries[name] = replace(self.canaries[name], overruled=True)
+        alias = self.aliases.get(name)
+        if alias is None or alias.target != target:
+            self._point(name, Alias(target, alias.target if alias else None))
+
+    def _share(self, candidate: str, request: ShareRequested) -> None:
+        name, share = request.alias, request.share
+        alias, canary = self.aliases.get(name), self.running_canary(name)
+        if alias is None:
+            raise _VoidError(f"There is no alias named {name} to take a share of.")
+        if alias.target == candidate:
+            raise _VoidError(f"The alias {name} points at {candidate} already.")
+        if canary is None:
+            if not request.force and (rejection := self.rejection(name, candidate)):
+                raise _VoidError(rejection)
+            number = self.canaries[name].number + 1 if name in self.canaries else 1
+            since = self._event.time.timestamp()
+            canary = Canary(name, number, alias.target, candidate, (share,), since, request.guard)
+        elif canary.candidate != candidate:
+            raise _VoidError(f"The alias {name} has a canary already, of {canary.candidate}.")
+        else:
+            shares = canary.shares if share == canary.shares[-1] else (*canary.shares, share)
+            if len(shares) > MAX_CANARY_STEPS:
+                raise _VoidError(f"A canary has at most {MAX_CANARY_STEPS} steps.")
+            guard = request.guard or canary.guard
+            canary = replace(canary, shares=shares, guard=guard, seen=canary.seen + 1)
+        self.canaries[name] = canary
+        self._hold(candidate, canary_hold(name))
+
+    def _end_canary(self, name: str, status: CanaryStatus, reason: str) -> None:
+        if canary := self.running_canary(name):
+            until = self._event.time.timestamp()
+            self.canaries[name] = replace(canary, status=status, reason=reason, until=until)
+            self._lapse(canary_hold(name))
+
     def _tear_down(self, event: Event[TeardownRequested]) -> None:
         target = event.subject
         controls = self.controls[target]
@@ -197,6 +252,9 @@ class Control:
             if experiment_hold(experiment.name) in controls.holds:
                 experiment.reason = f"Its arm {target} was torn down by force."
                 self._stop(experiment, "ended")
+        for name, canary in tuple(self.canaries.items()):
+            if target in canary.arms:
+                self._end_canary(name, "ended", f"{target} was torn down by force.")
         for name, alias in tuple(self.aliases.items()):
             if target in alias:
                 left = [each for each in alias if each and each != target]
@@ -210,19 +268,32 @@ class Control:
         alias = self.aliases.get(name)
         if alias is None:
             raise _VoidError(f"There is no alias named {name}.")
-        if isinstance(event.data, AliasRemovalRequested):
-            self._point(name, None)
-        elif isinstance(event.data, RollbackToRequested) and event.data.to != alias.previous:
-            if event.data.to != alias.target:
-                before = f"pointed at {alias.previous}" if alias.previous else "had no target"
-                raise _VoidError(
-                    f"The alias {name} cannot go back to {event.data.to}: "
-                    f"it points at {alias.target}, and before that {before}."
-                )
-        elif alias.previous is None:
-            raise _VoidError(f"The alias {name} has no previous target.")
-        else:
-            self._point(name, Alias(alias.previous, alias.target))
+        match event.data:
+            case AliasRemovalRequested():
+                self._end_canary(name, "ended", "The alias was removed.")
+                self._point(name, None)
+            case CanaryRollbackRequested(canary=number, seen=seen, reason=reason):
+                canary = self.running_canary(name)
+                if canary is None or (canary.number, canary.seen) != (number, seen):
+                    raise _VoidError(f"Another request about {name} came in between.")
+                self._end_canary(name, "rolled_back", reason)
+            case RollbackToRequested(to=to):
+                self._roll_back(name, alias, to)
+            case _:
+                if alias.previous is None:
+                    raise _VoidError(f"The alias {name} has no previous target.")
+                self._roll_back(name, alias, alias.previous)
+
+    def _roll_back(self, name: str, alias: Alias, to: str) -> None:
+        if to not in alias:
+            before = f"pointed at {alias.previous}" if alias.previous else "had no target"
+            raise _VoidError(
+                f"The alias {name} cannot go back to {to}: "
+                f"it points at {alias.target}, and before that {before}."
+            )
+        if (canary := self.running_canary(name)) and canary.candidate != to:
+            self._end_canary(name, "rolled_back", "An operator asked for it.")
+        self._promote(name, to)
 
     def _point(self, name: str, alias: Alias | None) -> None:
         self._lapse(alias_hold(name))
@@ -240,7 +311,10 @@ class Control:
                 raise _VoidError("An arm is named twice.")
             if experiment and experiment.arms != request.arms:
                 raise _VoidError(f"The experiment {name} exists, with other arms.")
-            experiment = experiment or Experiment(name, request.arms)
+            weights = request.weights if isinstance(request, WeightedExperimentCreated) else None
+            if experiment and weights and experiment.weights != weights:
+                raise _VoidError(f"The experiment {name} exists, with other weights.")
+            experiment = experiment or Experiment(name, request.arms, weights=weights)
         if experiment is None:
             raise _VoidError(f"There is no experiment named {name}.")
         if experiment.status == "ended" and not isinstance(request, ExperimentEnded):

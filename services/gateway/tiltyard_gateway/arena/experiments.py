@@ -10,7 +10,7 @@ from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_schemas import ExperimentCreated, ExperimentEnded, ExperimentFrozen, ExperimentStarted
 from tiltyard_schemas.api.arena import ArmResult, ExperimentPlan, ExperimentRecord
 from tiltyard_schemas.events.ratings import Z_95, ArmRating
-from tiltyard_schemas.fold.control import Experiment
+from tiltyard_schemas.fold.splits import Experiment
 
 Step = Literal["start", "freeze", "end"]
 _REMEDY = "See `tiltyard experiment list`."

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from tiltyard_schemas.events.control import VoteVoiding
-from tiltyard_schemas.fold.control import Experiment
+from tiltyard_schemas.fold.splits import Experiment
 from tiltyard_scorer.ratings.pair_counts import LOSS, TIE, WIN
 
 Counts = tuple[int, ...]
