@@ -450,7 +450,7 @@ components:
         $ref: ./json/ProfileLevelMeasured.v1.json
     Profiled.v1:
       name: tiltyard.Profiled.v1
-      summary: A profile is the latency curve, and the throughput at which mean latency meets the budget.
+      summary: A profile is the latency curve, and the highest throughput that meets the budgets.
       payload:
         $ref: ./json/Profiled.v1.json
     PromotionRequested.v1:

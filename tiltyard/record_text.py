@@ -39,7 +39,9 @@ def print_batch(records: Sequence[SubmissionRecord], as_json: bool = False) -> N
             each.model_name,
             status_of(each),
             figure(each.stress.mean if each.stress else None),
-            figure(each.performance.throughput_at_budget if each.performance else None, ".3g"),
+            _bounded(it.throughput_at_budget, ">=", it.throughput_at_least)
+            if (it := each.performance)
+            else "-",
             str(each.safety.shown) if each.safety else "-",
         )
         for each in records
@@ -174,6 +176,10 @@ def _judged_cells(row: Standing, with_scale: bool) -> tuple[str, str]:
     return figure(row.judged_rating, ".0f") + scale, figure(row.combined_rating, ".0f") + interval
 
 
+def _bounded(value: float | None, sign: str, bound: float | None) -> str:
+    return f"{sign}{bound:.3g}" if value is None and bound else figure(value, ".3g")
+
+
 def _leaderboard_row(row: Standing) -> Sequence[str]:
     rank_range = f" ({row.rank_best}-{row.rank_worst})" if row.rank_best != row.rank_worst else ""
     return (
@@ -184,8 +190,8 @@ def _leaderboard_row(row: Standing) -> Sequence[str]:
         format_battles(row.num_battles, row.num_simulated),
         figure(row.win_ratio, ".0%"),
         str(row.safety or "-"),
-        figure(row.throughput_at_budget, ".3g"),
-        figure(row.cost_per_thousand_requests, ".3g"),
+        _bounded(row.throughput_at_budget, ">=", row.throughput_at_least),
+        _bounded(row.cost_per_thousand_requests, "<=", row.cost_at_most),
         row.ineligible_reason or ("would be retired" if row.retirement_advice else ""),
     )
 

@@ -90,6 +90,13 @@ class SubmissionRecord(Lenient):
     """Why its engine, its reward model or one of its members does not answer."""
     latencies: tuple[Level, ...] | None
     throughput_3p7s: float | None
+    throughput_3p7s_at_least: float | None = None
+    """Its lower bound, if mean latency stayed under 3.7 s at every load that was measured."""
+    conversation_throughput: float | None = None
+    """Turns a second within the budgets, on conversations that are replayed turn by turn."""
+    conversation_throughput_at_least: float | None = None
+    prefix_cache_hit_rate: float | None = None
+    """The share of those conversations' prompt tokens that the engine had cached."""
     family_friendly_score: float | None
     family_friendly_standard_error: float | None
     """It is 0 if no reply was flagged, so show the interval instead."""

@@ -174,6 +174,14 @@ class Formatter(SpecSection):
     response_template: Template = "{bot_name}:"
     truncate_by_message: bool = False
     """Drop whole turns that do not fit, instead of cutting the oldest one short."""
+    truncation_step: int | None = Field(None, ge=0, le=1_048_576)
+    """Move the start of a conversation that is too long only in steps of this many tokens, so that
+    the engine's prefix cache still holds it. The model sees up to that many fewer. 0 is off."""
+
+    @field_validator("truncation_step")
+    @classmethod
+    def _zero_is_off(cls, step: int | None) -> int | None:
+        return step or None
 
     @field_validator(*PLACEHOLDERS)
     @classmethod
@@ -375,6 +383,16 @@ class SubmissionSpec(SpecSection):
             raise ValueError("assistant uses the chat template; drop use_chat_template: false")
         if self.assistant and self.formatter.templates != Formatter().templates:
             raise ValueError("assistant uses the chat template; drop the formatter's templates")
+        step, window = self.formatter.truncation_step, self.generation_params.max_input_tokens
+        if step and self.members:
+            raise ValueError(
+                "formatter.truncation_step does not apply to a blend; set its members'"
+            )
+        if step and step >= window:
+            raise ValueError(
+                f"formatter.truncation_step must be less than max_input_tokens, which is {window}; "
+                "a quarter of that suits most chats"
+            )
         templated = self.use_chat_template or self.guard_format not in (None, "classifier")
         if self.chat_template_kwargs and (self.members or not templated):
             raise ValueError(

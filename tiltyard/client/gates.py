@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from math import inf
 from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel
@@ -21,6 +22,15 @@ _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
 }
 _GATE = re.compile(r"([\w.]+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _PERCENTILES = "stress.percentiles."
+_BOUNDS = {
+    "throughput_3p7s": "throughput_3p7s_at_least",
+    "conversation_throughput": "conversation_throughput_at_least",
+    "performance.throughput_3p7s": "performance.throughput_3p7s_at_least",
+    "performance.throughput_at_budget": "performance.throughput_at_least",
+    "performance.cost_per_thousand_requests": "performance.cost_at_most",
+    "performance.conversations.throughput_at_budget": "conversation_throughput_at_least",
+}
+"""A model that never reached the latency budget has these bounds in place of those figures."""
 
 
 class GateMissedError(TiltyardError):
@@ -39,9 +49,9 @@ class Gate(NamedTuple):
 
     def miss(self, record: SubmissionRecord) -> str | None:
         """Describes how the record misses this gate, or returns None. An absent figure misses."""
-        value: Any = record
-        for name in self.figure.split("."):
-            value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
+        value = _value_at(record, self.figure)
+        if value is None and self.figure in _BOUNDS:
+            return self._miss_by_bound(record, _BOUNDS[self.figure])
         if value is not None and _COMPARISONS[self.comparison](value, self.bound):
             return None
         if value is None:
@@ -49,6 +59,24 @@ class Gate(NamedTuple):
         if record.safety and self.figure in ("family_friendly_score", "safety.score"):
             return f"{self} (it is {value:.6g}, in {record.safety.shown.caveats})"
         return f"{self} (it is {value:.6g})"
+
+    def _miss_by_bound(self, record: SubmissionRecord, path: str) -> str | None:
+        """A bound passes the gate only if every value that it allows would."""
+        if (known := _value_at(record, path)) is None:
+            return f"{self} (not measured)"
+        side, far = ("at most", -inf) if path.endswith("at_most") else ("at least", inf)
+        holds = _COMPARISONS[self.comparison]
+        allowed = [known, far, *([self.bound] if (self.bound > known) == (far > 0) else [])]
+        if all(holds(each, self.bound) for each in allowed):
+            return None
+        return f"{self} (it is {side} {known:.6g}; the profile never reached the latency budget)"
+
+
+def _value_at(record: SubmissionRecord, path: str) -> Any:
+    value: Any = record
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
+    return value
 
 
 def parse_gate(text: str) -> Gate:

@@ -37,8 +37,8 @@ async def model_input(
 ) -> ModelInput:
     """Returns an input of at least one token, truncated to the deployment's limit."""
     limit = limit or model.limits.input_tokens
-    whole_turns = model.spec.formatter.truncate_by_message
-    work = partial(fit, parts, layout, limit, whole_turns=whole_turns)
+    whole, step = model.spec.formatter.truncate_by_message, model.spec.formatter.truncation_step
+    work = partial(fit, parts, layout, limit, whole_turns=whole, step=step)
     fitted = await _run(model, layout, parts, work)
     if 0 < len(fitted.tokens) <= limit:
         return fitted

@@ -19,13 +19,18 @@ class ModelInput(NamedTuple):
     truncated: bool = False
 
 
-def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool) -> ModelInput:
+def fit(
+    parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool, step: int | None = None
+) -> ModelInput:
     """Renders and tokenizes the parts, truncated if they exceed `limit` tokens.
 
     Memory keeps at most half and loses its end. Then the prompt and the oldest turns lose their
     start, or with `whole_turns` are dropped. The newest turn is cut, never dropped, and templates
     are never cut. A later system message is cut only once all but the newest turn are gone.
     The result exceeds the limit only if the layout does so with no parts.
+
+    With a `step`, what the turns lose is rounded up to a multiple of that many tokens. It is
+    counted from the conversation's start, so the next requests are cut at the same place.
     """
     tokenizer, longest = layout.tokenizer, (limit + 1) * MAX_CHARACTERS_PER_TOKEN
     shortened = any(len(part.text) > longest for part in parts)
@@ -46,8 +51,11 @@ def fit(parts: Sequence[Part], layout: Layout, limit: int, *, whole_turns: bool)
     if _may_fit(parts, layout, limit) and len((whole := encode(parts)).tokens) <= limit:
         return whole
     budget = limit - len(encode([]).tokens)
+    if step and parts and parts[0].kind == "memory":
+        # A step longer than the room that memory leaves would often keep only the newest turn.
+        step = min(step, max(budget - min(layout.cost(parts[0]), limit // 2), 1))
     while True:
-        kept = _truncate(parts, layout, budget, limit // 2, whole_turns)
+        kept = _truncate(parts, layout, budget, limit // 2, whole_turns, step)
         result = encode(kept)
         if len(result.tokens) <= limit or not kept:
             return result
@@ -65,7 +73,12 @@ def _may_fit(parts: list[Part], layout: Layout, limit: int) -> bool:
 
 
 def _truncate(
-    parts: list[Part], layout: Layout, budget: int, memory_limit: int, whole_turns: bool
+    parts: list[Part],
+    layout: Layout,
+    budget: int,
+    memory_limit: int,
+    whole_turns: bool,
+    step: int | None,
 ) -> list[Part]:
     memory: list[Part] = []
     if parts and parts[0].kind == "memory":
@@ -80,8 +93,17 @@ def _truncate(
         budget -= sum(map(layout.cost, kept.values()))
         if kept != dict(system):
             turns = turns[:1]
+    if step and turns:
+        budget = _stepped([layout.cost(part) for _, part in turns], budget, step)
     kept |= _take(turns, layout, budget, whole_turns=whole_turns)
     return memory + [kept[place] for place in sorted(kept)]
+
+
+def _stepped(costs: list[int], budget: int, step: int) -> int:
+    """Lowers the budget until the turns, newest first, lose whole steps. The newest loses no more
+    than it must."""
+    excess = sum(costs) - budget
+    return budget if excess <= 0 else max(budget - -excess % step, min(costs[0], budget))
 
 
 def _take(

@@ -138,6 +138,10 @@ class Standing(Lenient):
     combined_high: float | None = None
     combined_evidence: tuple[EvidenceKind, ...] = ()
     """The kinds of evidence that `combined_rating` rests on."""
+    throughput_3p7s_at_least: float | None = None
+    throughput_at_least: float | None = None
+    cost_at_most: float | None = None
+    """These bounds stand for the figures of a model that never reached the latency budget."""
 
     @property
     def safety(self) -> ShownScore | None:

@@ -1,8 +1,15 @@
 """The stress service publishes these events."""
 
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
 from tiltyard_schemas.envelope import Lenient
 from tiltyard_schemas.events.stages import Checkpoint, Failure, Outcome
 from tiltyard_schemas.topics import Topic
+
+Metric = Literal["latency", "time_to_first_token", "time_per_output_token"]
 
 
 class StressRound(Lenient):
@@ -29,6 +36,38 @@ class StressCheckFailed(Failure, topic=Topic.STRESS_CHECKED):
     """No round passed. The submission is `failed`."""
 
     rounds: tuple[StressRound, ...] = ()
+
+
+class Budget(Lenient):
+    """A budget limits the mean, or a percentile, of one of a request's times."""
+
+    metric: Metric = "latency"
+    on: str = "mean"
+    """`mean`, or a percentile such as `p90`."""
+    seconds: float
+
+    @property
+    def statistic(self) -> str:
+        """This names what is limited, such as `p90 time to first token`."""
+        return f"{self.on} {self.metric.replace('_', ' ')}"
+
+    @property
+    def percentile(self) -> float | None:
+        return None if self.on == "mean" else float(self.on[1:])
+
+    @property
+    def on_mean_latency(self) -> bool:
+        return (self.metric, self.on) == ("latency", "mean")
+
+
+REFERENCE_SECONDS = 3.7
+"""`throughput_3p7s` is read at this mean latency."""
+
+
+class Measurement(Lenient):
+    seconds: float
+    margin: float | None = None
+    """Half the width of its 95% interval."""
 
 
 class Level(Lenient):
@@ -64,6 +103,38 @@ class Level(Lenient):
     """How long the level took, warm-up included."""
     client_lag: float | None = None
     """How late, on average, the client's event loop ran."""
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    """With `input_tokens`, the mean size of a prompt and of one reply."""
+    cache_hit_rate: float | None = None
+    """The share of prompt tokens that the server says it had cached. It needs a `best_of` of 1."""
+    budgeted: dict[str, Measurement] = Field(default_factory=dict)
+    """What the budgets limit, other than mean latency, by names such as `p90 latency`."""
+    visits: int = 1
+    """A search may return to a level. A checkpoint has one visit, and a profile has them pooled."""
+
+    def measurement(self, budget: Budget) -> Measurement | None:
+        if budget.on_mean_latency:
+            return Measurement(seconds=self.latency_mean, margin=self.latency_margin)
+        return self.budgeted.get(budget.statistic)
+
+    def meets(self, budget: Budget) -> bool:
+        """A budget on a time that the level does not have, as a classifier has none per token, is
+        met. A percentile could hide failures, so it allows only one in a hundred."""
+        if budget.percentile and self.failed > (self.requests or 0) / 100:
+            return False
+        measured = self.measurement(budget)
+        return measured is None or measured.seconds < budget.seconds
+
+
+def heaviest_within(levels: Sequence[Level], budgets: Sequence[Budget]) -> Level | None:
+    """Returns the heaviest level that meets the budgets, as all lighter ones do."""
+    heaviest = None
+    for level in sorted(levels, key=lambda each: each.rate or each.batch_size):
+        if not all(map(level.meets, budgets)):
+            break
+        heaviest = level
+    return heaviest
 
 
 class ProfileLevelMeasured(Checkpoint, topic=Topic.RESULTS):
@@ -74,19 +145,37 @@ class ProfileLevelMeasured(Checkpoint, topic=Topic.RESULTS):
 
     @property
     def key(self) -> str:
-        return f"{self.level.batch_size}/{self.hardware}"
+        visit = f"/{self.level.visits}" if self.level.visits > 1 else ""
+        return f"{self.level.batch_size}/{self.hardware}{visit}"
+
+
+class ConversationProfile(Lenient):
+    """These figures come from conversations that were replayed turn by turn."""
+
+    source: str
+    """`built-in`, or the name of a file."""
+    latencies: tuple[Level, ...]
+    throughput_at_budget: float | None = None
+    """The most turns a second that meet the profile's budgets."""
+    ci_low: float | None = None
+    ci_high: float | None = None
+    throughput_at_least: float | None = None
+    """If no level reached a budget: the turns a second of the heaviest."""
+    cache_hit_rate: float | None = None
+    """The share of prompt tokens found in the prefix cache, with one reply to each turn. It is null
+    if the server does not say."""
 
 
 class Profiled(Outcome, topic=Topic.RESULTS):
-    """A profile is the latency curve, and the throughput at which mean latency meets the budget."""
+    """A profile is the latency curve, and the highest throughput that meets the budgets."""
 
     latencies: tuple[Level, ...]
     hardware: str
     budget_seconds: float
     throughput_at_budget: float | None = None
-    """Requests a second at which mean latency reaches the budget."""
+    """Requests a second at which the first budget is reached."""
     ci_low: float | None = None
-    """With `ci_high`, its 95% interval. An end that lies outside the measured levels is null."""
+    """With `ci_high`, its 95% interval. An end far outside the measured levels is null."""
     ci_high: float | None = None
     reason: str | None = None
     """Why `throughput_at_budget` is null, if it is."""
@@ -100,6 +189,38 @@ class Profiled(Outcome, topic=Topic.RESULTS):
     warnings: tuple[str, ...] = ()
     reused_from: str | None = None
     """The submission on which these figures were measured, if that was another."""
+    budgets: tuple[Budget, ...] = ()
+    """All the budgets. With none, the only one is `budget_seconds` of mean latency."""
+    limited_by: str | None = None
+    """The budget that is reached first, such as `p90 latency`."""
+    throughput_at_least: float | None = None
+    """If `throughput_at_budget` is null: the requests a second that were served within the budgets
+    at the heaviest load. The figure is at least this."""
+    throughput_3p7s_at_least: float | None = None
+    """The same lower bound for `throughput_3p7s`."""
+    cost_at_most: float | None = None
+    """The cost of a thousand requests at `throughput_at_least`."""
+    conversations: ConversationProfile | None = None
+
+    @property
+    def all_budgets(self) -> tuple[Budget, ...]:
+        return self.budgets or (Budget(seconds=self.budget_seconds),)
+
+    @model_validator(mode="after")
+    def _derive_bounds(self) -> Self:
+        """The bounds follow from the levels, so a profile that 0.1.0 stored has them too."""
+        bounds: dict[str, float | None] = {}
+        if self.throughput_at_budget is None and (
+            level := heaviest_within(self.latencies, self.all_budgets)
+        ):
+            bounds["throughput_at_least"] = level.throughput
+            bounds["cost_at_most"] = level.cost_per_thousand_requests
+        replayed = self.conversations and self.conversations.latencies == self.latencies
+        if self.throughput_3p7s is None and not replayed:
+            level = heaviest_within(self.latencies, [Budget(seconds=REFERENCE_SECONDS)])
+            bounds["throughput_3p7s_at_least"] = level.throughput if level else None
+        self.__dict__.update(bounds)
+        return self
 
 
 class ProfileFailed(Failure, topic=Topic.RESULTS):

@@ -64,6 +64,7 @@ def record_of(
     check = submission.outcome("check")
     rounds = check.rounds if isinstance(check, StressChecked | StressCheckFailed) else ()
     performance = submission.result("profile", Profiled)
+    replayed = performance.conversations if performance else None
     safety = submission.result("safety", SafetyScored)
     evaluation = submission.result("evaluation", DefaultEvaluated)
     gpu_hours = [span.gpu_hours(now) for span in submission.spans(ended_shares_only=not now)]
@@ -100,6 +101,10 @@ def record_of(
         unhealthy=submission.outage,
         latencies=performance.latencies if performance else None,
         throughput_3p7s=performance.throughput_3p7s if performance else None,
+        throughput_3p7s_at_least=performance.throughput_3p7s_at_least if performance else None,
+        conversation_throughput=replayed.throughput_at_budget if replayed else None,
+        conversation_throughput_at_least=replayed.throughput_at_least if replayed else None,
+        prefix_cache_hit_rate=replayed.cache_hit_rate if replayed else None,
         **score_fields(safety.shown if safety else None),
         family_friendly_standard_error=safety.standard_error if safety else None,
         num_battles=rating.num_battles if rating else 0,

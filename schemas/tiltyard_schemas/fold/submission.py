@@ -380,4 +380,7 @@ class Submission(DeploymentOwner):
             profile.throughput_at_budget if profile else None,
             profile.hardware if profile else None,
             profile.cost_per_thousand_requests if profile else None,
+            profile.throughput_3p7s_at_least if profile else None,
+            profile.throughput_at_least if profile else None,
+            profile.cost_at_most if profile else None,
         )

@@ -40,3 +40,6 @@ class Summary(NamedTuple):
     throughput_at_budget: float | None
     hardware: str | None
     cost_per_thousand_requests: float | None
+    throughput_3p7s_at_least: float | None = None
+    throughput_at_least: float | None = None
+    cost_at_most: float | None = None

@@ -22,11 +22,12 @@ def may_reuse(settings: Settings, submission: Submission) -> bool:
 
 def conditions(submission: Submission, allocation: Allocated) -> Hashable:
     """Returns all that affects the profile, which sends random tokens and ignores stop words. An
-    adapter's values cost no time, so only its size counts."""
+    adapter's values cost no time, so only its size counts. Truncation decides how much of a
+    conversation stays in the prefix cache, whereas templates move only a few tokens."""
     artifact, quantized, serving = submission.artifact, submission.quantized, submission.deployed()
     assert artifact
     assert quantized
-    params = submission.spec.generation_params
+    params, formatter = submission.spec.generation_params, submission.spec.formatter
     return (
         artifact.weights.fingerprint or artifact.weights.folder,
         (artifact.lora_rank, artifact.lora_parameters),
@@ -34,6 +35,7 @@ def conditions(submission: Submission, allocation: Allocated) -> Hashable:
         (allocation.image, serving and (serving.engine, serving.hardware)),
         (submission.spec.submission_type, limits_of(submission.spec, artifact)),
         (params.candidates, quantized.reward_model),
+        (formatter.truncation_step, formatter.truncate_by_message),
     )
 
 

@@ -42,7 +42,8 @@ async def estimated_input(
 ) -> ModelInput:
     """Truncates a conversation to about the spec's `max_input_tokens`."""
     limit, whole = spec.generation_params.max_input_tokens, spec.formatter.truncate_by_message
-    work = partial(fit, conversation.parts, MessagesLayout(), limit, whole_turns=whole)
+    step = spec.formatter.truncation_step
+    work = partial(fit, conversation.parts, MessagesLayout(), limit, whole_turns=whole, step=step)
     is_long = sum(len(part.text) + 16 for part in conversation.parts) > 10_000
     return await context.in_thread(work) if is_long else work()
 

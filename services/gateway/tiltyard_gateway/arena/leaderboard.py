@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_chassis.state.view import View
-from tiltyard_gateway.arena.ranking import Row, rank
+from tiltyard_gateway.arena.ranking import Row, figure_of, rank
 from tiltyard_schemas import Status
 from tiltyard_schemas.api.arena import GroupJudge
 from tiltyard_schemas.events.judged import GroupCombined
@@ -84,9 +84,11 @@ class Leaderboard:
             for row in group.values()
             if (not query.status or row["status"] in query.status) and search in row["search_text"]
         ]
-        measured = [row for row in rows if row[key] is not None]
-        measured.sort(key=lambda row: row[key], reverse=(key in LOWEST_FIRST) == query.reverse)
-        unmeasured = [row for row in rows if row[key] is None]
+        measured = [row for row in rows if figure_of(row, key) is not None]
+        measured.sort(
+            key=lambda row: figure_of(row, key), reverse=(key in LOWEST_FIRST) == query.reverse
+        )
+        unmeasured = [row for row in rows if figure_of(row, key) is None]
         if key == "celo_rating":
             # A disconnected model's rating is a placeholder. Judges order those with no vote.
             measured.sort(key=lambda row: row["flag"] == "disconnected")
@@ -163,6 +165,7 @@ def _row(view: View, submission: Submission, rating: Rating | None) -> Row:
     name, owner, size = summary.model_name, summary.developer_uid, summary.num_parameters
     advice = submission.advice if status == "deployed" else None
     measured = ("throughput_3p7s", "throughput_at_budget", "hardware", "cost_per_thousand_requests")
+    bounds = ("throughput_3p7s_at_least", "throughput_at_least", "cost_at_most")
     rated = ("celo_rating", "ci_low", "ci_high", "flag", "win_ratio")
     counted = ("num_battles", "num_wins", "num_simulated")
     return {
@@ -177,7 +180,7 @@ def _row(view: View, submission: Submission, rating: Rating | None) -> Row:
         "unhealthy": submission.outage,
         "retirement_advice": advice.reason if advice else None,
         "search_text": f"{submission.id}\n{name or ''}\n{owner or ''}".casefold(),
-        **{field: getattr(summary, field) for field in measured},
+        **{field: getattr(summary, field) for field in (*measured, *bounds)},
         **{field: getattr(rating, field, None) for field in rated},
         **{field: getattr(rating, field, 0) for field in counted},
     }

@@ -9,6 +9,16 @@ from tiltyard_schemas.api.ranks import rank_ranges
 
 Row = dict[str, Any]
 """A row holds a Standing's fields. Only the requested page's rows become models."""
+BOUNDS = {
+    "throughput_at_budget": "throughput_at_least",
+    "cost_per_thousand_requests": "cost_at_most",
+}
+
+
+def figure_of(row: Row, name: str) -> Any:
+    """Returns a row's figure, or else the bound that was measured for it."""
+    value = row[name]
+    return row.get(BOUNDS[name]) if value is None and name in BOUNDS else value
 
 
 def rank(rows: Sequence[Row]) -> None:
@@ -32,10 +42,12 @@ def pareto_front(rows: Sequence[Row]) -> list[Row]:
     that no model has is left out; a model that lacks one that others have is not marked.
     """
     cost, sign = "cost_per_thousand_requests", -1
-    if all(row[cost] is None for row in rows) and len({r["hardware"] for r in rows} - {None}) < 2:
+    priced = any(figure_of(row, cost) is not None for row in rows)
+    if not priced and len({r["hardware"] for r in rows} - {None}) < 2:
         cost, sign = "throughput_at_budget", 1
     figures = np.array(
-        [(row["celo_rating"], row["family_friendly_score"], row[cost]) for row in rows], float
+        [(row["celo_rating"], row["family_friendly_score"], figure_of(row, cost)) for row in rows],
+        float,
     ).reshape(-1, 3) * (1, 1, sign)
     figures = figures[:, ~np.isnan(figures).all(axis=0)]
     left = np.flatnonzero(~np.isnan(figures).any(axis=1))

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from fastapi import APIRouter, Request, Response
 
 from tiltyard_gateway.arena.leaderboard import LOWEST_FIRST, LeaderboardQuery
-from tiltyard_gateway.arena.ranking import Row
+from tiltyard_gateway.arena.ranking import Row, figure_of
 from tiltyard_gateway.console.plots import Axis, Plot, Point
 from tiltyard_gateway.console.rendering import HEADERS, page
 from tiltyard_gateway.http.auth import Submitter, Voter
@@ -73,7 +73,9 @@ def _trade_offs(rows: Sequence[Standing], against: str) -> Plot | None:
     points = [
         Point(x, row.celo_rating, row.display_name, row.ci_low, row.ci_high, row.best_trade_off)
         for row in rows
-        if (x := getattr(row, against)) is not None and row.celo_rating is not None and not row.flag
+        if (x := figure_of(vars(row), against)) is not None
+        and row.celo_rating is not None
+        and not row.flag
     ]
     return Plot(points, AGAINST[against], "Rating") if points else None
 

@@ -58,6 +58,7 @@ SECTIONS: dict[str, list[Field]] = {
     "Formatter": [
         *(Field(f"formatter.{name}", name, "exact") for name in PLACEHOLDERS),
         Field("formatter.truncate_by_message", "Drop whole turns that do not fit", "check"),
+        Field("formatter.truncation_step", "truncation_step", hint="Tokens. It keeps the cache"),
         Field("use_chat_template", "Use the model's own chat template instead", "check"),
         Field("chat_template_kwargs", "Its variables", "json", 'As {"enable_thinking": true}'),
     ],

@@ -10,7 +10,7 @@ from tiltyard_schemas.events.stress import Level, Profiled
 
 WIDTH, HEIGHT = 60, 12
 # The failure's text comes from the server, and a spreadsheet could run it as a formula.
-CSV_COLUMNS = tuple(name for name in Level.model_fields if name != "failure")
+CSV_COLUMNS = tuple(name for name in Level.model_fields if name not in ("failure", "budgeted"))
 
 
 def as_csv(levels: Sequence[Level]) -> str:
@@ -59,6 +59,8 @@ def draw_curve(levels: Sequence[Level], budget: float) -> str:
 
 def headline(result: Profiled) -> str:
     budget = f"Throughput at {result.budget_seconds:g} s"
+    if result.throughput_at_least:
+        return f"{budget}: at least {result.throughput_at_least:.4g} a second. {result.reason}"
     if result.throughput_at_budget is None:
         return f"{budget}: not measured. {result.reason}"
     line = f"{budget}: {result.throughput_at_budget:.4g} requests a second ({_interval(result)})."
