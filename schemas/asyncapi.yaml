@@ -238,6 +238,16 @@ channels:
     messages:
       Logged.v1:
         $ref: '#/components/messages/Logged.v1'
+  webhooks:
+    address: tiltyard.webhooks
+    description: 'The webhooks that are due, and those that were sent. Retention: compacted.'
+    messages:
+      WebhookQueued.v1:
+        $ref: '#/components/messages/WebhookQueued.v1'
+      WebhookSettled.v1:
+        $ref: '#/components/messages/WebhookSettled.v1'
+      WebhooksAdvanced.v1:
+        $ref: '#/components/messages/WebhooksAdvanced.v1'
   dead-letters:
     address: tiltyard.dead-letters
     description: 'Records that were refused, and why. Retention: forever.'
@@ -664,6 +674,21 @@ components:
       summary: This request drops one source's votes in a time range from the tallies, for any subject.
       payload:
         $ref: ./json/VotesVoided.v1.json
+    WebhookQueued.v1:
+      name: tiltyard.WebhookQueued.v1
+      summary: A notice is to be sent to a receiver. The subject is the receiver and the notice's id.
+      payload:
+        $ref: ./json/WebhookQueued.v1.json
+    WebhookSettled.v1:
+      name: tiltyard.WebhookSettled.v1
+      summary: The notice of this subject is never sent again.
+      payload:
+        $ref: ./json/WebhookSettled.v1.json
+    WebhooksAdvanced.v1:
+      name: tiltyard.WebhooksAdvanced.v1
+      summary: The notices of all records before these offsets have been queued.
+      payload:
+        $ref: ./json/WebhooksAdvanced.v1.json
     WeightedExperimentCreated.v1:
       name: tiltyard.WeightedExperimentCreated.v1
       summary: This request defines an experiment whose arms get users in proportion to their weights.

@@ -37,6 +37,7 @@ COMMANDS = {
         "dead_letters": ["dead-letters"],
         "repair": ["repair"],
         "export": ["export"],
+        "webhooks": ["webhooks"],
         "health": ["lag", "doctor", "create-topics"],
     },
     "Without a bus": {name: [name] for name in ("quantize", "stress", "profile", "rate", "judge")},

@@ -39,6 +39,10 @@ hubSecret: ""
 # For each of settings.endpoints that needs a key, a Secret whose key `api_key` holds it, as
 # `gpt: openai`. The quantizer gets none, and a changed key needs no restart.
 endpointSecrets: {}
+# For each of settings.webhooks, a Secret, as `ci: ci-webhook`. Its key `secret` holds the signing
+# secrets, and its key `url` the URL if the settings have none. Only the reaper gets them, and a
+# change needs no restart.
+webhookSecrets: {}
 
 # Any setting of docs/settings.md, by its name. Helm sorts tables, so with several hardware
 # classes set default_hardware too.
@@ -102,6 +106,9 @@ networkPolicy:
   enabled: true
   # Others who may, such as Prometheus.
   alsoFrom: []
+  # Egress rules that let the reaper reach the webhooks' receivers. Set them only where another
+  # policy already limits its egress, since otherwise they would be all that it may reach.
+  webhookEgress: []
 
 monitoring:
   # A PodMonitor and a PrometheusRule, for the Prometheus Operator.

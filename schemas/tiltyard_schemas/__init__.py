@@ -85,6 +85,7 @@ from tiltyard_schemas.events.teardown import (
     TornDown,
 )
 from tiltyard_schemas.events.transcripts import ReplyGiven, VerdictGiven
+from tiltyard_schemas.events.webhooks import WebhookQueued, WebhooksAdvanced, WebhookSettled
 from tiltyard_schemas.fold.records import fold_records
 from tiltyard_schemas.record import RecordChanged, Status, SubmissionRecord
 from tiltyard_schemas.spec import Formatter, GenerationParams, SubmissionSpec
@@ -183,6 +184,9 @@ __all__ = [
     "UnreadableError",
     "VerdictGiven",
     "VotesVoided",
+    "WebhookQueued",
+    "WebhookSettled",
+    "WebhooksAdvanced",
     "WeightedExperimentCreated",
     "decode",
     "fold_records",

@@ -24,6 +24,7 @@ class Topic(StrEnum):
     TRANSCRIPTS = "transcripts"
     RECORDS = "records"
     PROGRESS = "progress"
+    WEBHOOKS = "webhooks"
     DEAD_LETTERS = "dead-letters"
 
 
@@ -61,6 +62,9 @@ TRAITS = {
     Topic.TRANSCRIPTS: TopicTraits("Each evaluation's replies and verdicts.", "expires"),
     Topic.RECORDS: TopicTraits("Each submission's latest record.", "compacted"),
     Topic.PROGRESS: TopicTraits("Each submission's log lines and progress.", "expires"),
+    Topic.WEBHOOKS: TopicTraits(
+        "The webhooks that are due, and those that were sent.", "compacted", single_partition=True
+    ),
     Topic.DEAD_LETTERS: TopicTraits("Records that were refused, and why.", single_partition=True),
 }
 

@@ -145,3 +145,13 @@ tests:
         exp_alerts:
           - exp_labels: {kind: artifact, severity: warning}
             exp_annotations: {summary: A resource of this installation belongs to no submission.}
+  - interval: 1m
+    input_series:
+      - {series: 'tiltyard_oldest_webhook_seconds', values: 0+60x60}
+    alert_rule_test:
+      - {alertname: TiltyardWebhooksFailing, eval_time: 20m}
+      - alertname: TiltyardWebhooksFailing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: A receiver has not taken a webhook for half an hour.}

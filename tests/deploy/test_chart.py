@@ -26,10 +26,17 @@ MOST = LEAST | {
     "kafka": {"brokers": "k:9093,l:9093", "tls": True, "caSecret": "ca", "saslSecret": "sasl"},
     "s3": {"store": "s3://b", "secret": "s3", "engineSecret": "engine", "region": "eu-west-1"},
     "hubSecret": "hub",
-    "settings": {"endpoints": {"gpt": GPT, "open": GPT}},
+    "settings": {
+        "endpoints": {"gpt": GPT, "open": GPT},
+        "webhooks": {"ci": {"url": "https://ci.invalid"}, "chat": {"format": "slack"}},
+    },
+    "webhookSecrets": {"ci": "signing", "chat": "slack"},
     "endpointSecrets": {"gpt": "openai"},
     "monitoring": {"dashboard": True},
-    "networkPolicy": {"alsoFrom": [{"namespaceSelector": {}}]},
+    "networkPolicy": {
+        "alsoFrom": [{"namespaceSelector": {}}],
+        "webhookEgress": [{"ports": [{"port": 443}]}],
+    },
     "services": {"quantizer": {"image": "cuda", "env": [{"name": "A", "value": "b"}]}},
 }
 
@@ -70,7 +77,8 @@ def test_an_endpoints_key_comes_from_a_secret_and_the_quantizer_gets_none():
         files = {
             f"{folders[volume['name']]}/{item['path']}": (source["secret"]["name"], item["key"])
             for volume in pod["volumes"]
-            for source in volume.get("projected", {}).get("sources", ())
+            if volume["name"] == "endpoint-keys"
+            for source in volume["projected"]["sources"]
             for item in source["secret"]["items"]
         }
         expected = {str(endpoints["gpt"].api_key_file): ("openai", "api_key")}
@@ -79,6 +87,32 @@ def test_an_endpoints_key_comes_from_a_secret_and_the_quantizer_gets_none():
         render_chart("n", LEAST | {"settings": {"endpoints": {"gpt": GPT | {"api_key": "k"}}}})
     with pytest.raises(ValueError, match=r"names gtp, which is not in settings\.endpoints"):
         render_chart("n", MOST | {"endpointSecrets": {"gtp": "openai"}})
+
+
+def test_webhooks_come_from_secrets_that_only_the_reaper_gets():
+    rendered = render_chart("n", MOST)
+    pods = [each["spec"]["template"]["spec"] for each in rendered if each["kind"] == "Deployment"]
+    (pod,) = (each for each in pods if "webhooks" in (e["name"] for e in each["volumes"]))
+    (container,) = pod["containers"]
+    (value,) = (e["value"] for e in container["env"] if e["name"] == "TILTYARD_WEBHOOKS")
+    ci, chat = map(Settings(webhooks=json.loads(value)).webhooks.get, ("ci", "chat"))
+    (folder,) = (e["mountPath"] for e in container["volumeMounts"] if e["name"] == "webhooks")
+    (volume,) = (each for each in pod["volumes"] if each["name"] == "webhooks")
+    files = {
+        f"{folder}/{item['path']}": (source["secret"]["name"], item["key"])
+        for source in volume["projected"]["sources"]
+        for item in source["secret"]["items"]
+    }
+    assert (container["name"], ci.url_file, chat.secret_file) == ("reaper", None, None)
+    assert files[str(ci.secret_file)] == ("signing", "secret")
+    assert files[str(chat.url_file)] == ("slack", "url")
+    for webhook, message in [
+        ({"url": "https://hooks.invalid/T0/B0/x", "format": "slack"}, "holds a secret"),
+        ({"secret": "whsec_x"}, "holds a secret"),
+        ({"url": "https://ci.invalid"}, "needs a Secret"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            render_chart("n", LEAST | {"settings": {"webhooks": {"ci": webhook}}})
 
 
 L40S = {"gpu": "NVIDIA L40S", "memory_gb": 48, "serving_gpus": 8, "profiling_gpus": 2}

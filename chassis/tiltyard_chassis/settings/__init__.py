@@ -18,6 +18,7 @@ from tiltyard_chassis.settings.s3 import S3Settings
 from tiltyard_chassis.settings.safety import SafetySettings
 from tiltyard_chassis.settings.sources import gather
 from tiltyard_chassis.settings.stress import StressSettings
+from tiltyard_chassis.settings.webhooks import WebhookSettings
 
 
 class Settings(
@@ -36,6 +37,7 @@ class Settings(
     RatingsSettings,
     RetirementSettings,
     ReaperSettings,
+    WebhookSettings,
     GatewaySettings,
 ):
     """The constructor reads nothing; `load_settings` reads the environment and the file."""

@@ -11,6 +11,7 @@ from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.settings.deploy import HardwareClass
 from tiltyard_chassis.settings.endpoints import Endpoint
 from tiltyard_chassis.settings.small import SMALL
+from tiltyard_chassis.settings.webhooks import Webhook
 
 INTRODUCTION = """\
 # Settings
@@ -40,6 +41,7 @@ def page() -> str:
     sections = [(str(each.__doc__), each) for each in Settings.__bases__]
     sections.append(("A hardware class", HardwareClass))
     sections.append(("An endpoint", Endpoint))
+    sections.append(("A webhook", Webhook))
     return INTRODUCTION + "".join(_section(title, model) for title, model in sections)
 
 

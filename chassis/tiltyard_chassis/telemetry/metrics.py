@@ -25,7 +25,7 @@ OUTDATED = Gauge(
 )
 
 # A counter must be seen at 0 for its first rise to show as an increase.
-for kind in (*STAGES, "redeploy", "teardown", "controller"):
+for kind in (*STAGES, "redeploy", "teardown", "controller", "webhook"):
     ALERTS.labels(kind)
 for topic, traits in TRAITS.items():
     if traits.owner:

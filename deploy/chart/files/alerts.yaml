@@ -69,3 +69,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: A resource of this installation belongs to no submission.}
+      - alert: TiltyardWebhooksFailing
+        expr: max by (namespace) (tiltyard_oldest_webhook_seconds) > 1800
+        labels: {severity: warning}
+        annotations: {summary: A receiver has not taken a webhook for half an hour.}

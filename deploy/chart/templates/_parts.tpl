@@ -55,6 +55,29 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 {{- $_ := set $endpoint "api_key_file" (printf "/etc/endpoints/%s" $name) }}
 {{- end }}
+{{- range $name, $_ := .Values.webhookSecrets }}
+{{- if not (hasKey ($settings.webhooks | default dict) $name) }}
+{{- fail (printf "webhookSecrets names %s, which is not in settings.webhooks." $name) }}
+{{- end }}
+{{- end }}
+{{- range $name, $given := $settings.webhooks }}
+{{- $webhook := $given | default dict }}
+{{- $slack := eq (toString $webhook.format) "slack" }}
+{{- if or $webhook.secret (and $slack $webhook.url) }}
+{{- fail (printf "settings.webhooks.%s holds a secret. Name its Secret in webhookSecrets." $name) }}
+{{- end }}
+{{- if hasKey ($.Values.webhookSecrets | default dict) $name }}
+{{- if not $webhook.url }}
+{{- $_ := set $webhook "url_file" (printf "/etc/webhooks/%s/url" $name) }}
+{{- end }}
+{{- if not $slack }}
+{{- $_ := set $webhook "secret_file" (printf "/etc/webhooks/%s/secret" $name) }}
+{{- end }}
+{{- $_ := set $settings.webhooks $name $webhook }}
+{{- else if not (or $webhook.secret_file (and $slack $webhook.url_file)) }}
+{{- fail (printf "settings.webhooks.%s needs a Secret. Name it in webhookSecrets." $name) }}
+{{- end }}
+{{- end }}
 {{- range $name, $value := set $settings "hardware" $classes }}
 {{- if has $name (list "tokens" "token" "kafka_password" "safety_judge_api_key") }}
 {{- fail (printf "settings.%s is a secret. Give it by reference, in a Secret." $name) }}

@@ -1,6 +1,7 @@
 {{- range $name, $service := .Values.services }}
 {{- $scaled := and $service.autoscaling (or $.Values.keda.enabled (eq $name "gateway")) }}
 {{- $keys := and (ne $name "quantizer") $.Values.endpointSecrets }}
+{{- $webhooks := and (eq $name "reaper") $.Values.webhookSecrets }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -80,6 +81,9 @@ spec:
             {{- if $keys }}
             - {name: endpoint-keys, mountPath: /etc/endpoints, readOnly: true}
             {{- end }}
+            {{- if $webhooks }}
+            - {name: webhooks, mountPath: /etc/webhooks, readOnly: true}
+            {{- end }}
             {{- with $service.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- include "tiltyard.volumes" $ | nindent 8 }}
@@ -93,6 +97,20 @@ spec:
                   name: {{ quote $secret }}
                   optional: true
                   items: [{key: api_key, path: {{ quote $endpoint }}}]
+              {{- end }}
+        {{- end }}
+        {{- with $webhooks }}
+        # A Secret that is missing stops only its own receiver, and no pod.
+        - name: webhooks
+          projected:
+            sources:
+              {{- range $receiver, $secret := . }}
+              - secret:
+                  name: {{ quote $secret }}
+                  optional: true
+                  items:
+                    - {key: url, path: "{{ $receiver }}/url"}
+                    - {key: secret, path: "{{ $receiver }}/secret"}
               {{- end }}
         {{- end }}
         {{- with $service.volumes }}{{ toYaml . | nindent 8 }}{{ end }}

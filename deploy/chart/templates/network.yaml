@@ -22,4 +22,19 @@ spec:
             matchLabels: {app: keda-operator}
       ports: [{port: 8080}]
     {{- end }}
+{{- with .Values.networkPolicy.webhookEgress }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $.Release.Name }}-webhooks
+  labels: {{- include "tiltyard.labels" $ | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "tiltyard.labels" $ | nindent 6 }}
+      app.kubernetes.io/component: reaper
+  policyTypes: [Egress]
+  egress: {{ toJson . }}
+{{- end }}
 {{- end }}

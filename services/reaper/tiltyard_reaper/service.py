@@ -1,5 +1,6 @@
 """The reaper follows control requests and ratings through the state. It publishes automatic
-deactivations and teardowns, DeploymentRemoved, TeardownBlocked, TornDown, and every record."""
+deactivations and teardowns, DeploymentRemoved, TeardownBlocked, TornDown, and every record.
+It also sends the webhooks."""
 
 from functools import partial
 
@@ -10,6 +11,7 @@ from tiltyard_reaper.projections.records import Records
 from tiltyard_reaper.projections.snapshot import keep_snapshot
 from tiltyard_reaper.removal import Removal
 from tiltyard_reaper.retirement import keep_retiring
+from tiltyard_reaper.webhooks.notifier import keep_notifying
 from tiltyard_schemas.topics import Topic
 
 
@@ -20,6 +22,7 @@ def build(context: Context) -> Service:
             lambda: Removal(context).run(),
             lambda: Records(context).run(),
             partial(keep_retiring, context),
+            partial(keep_notifying, context),
             partial(keep_snapshot, context),
             partial(export_gauges, context),
         ],
