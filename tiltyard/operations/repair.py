@@ -15,13 +15,22 @@ from tiltyard_quantizer.adapters.normalizing import adapter_plan
 from tiltyard_quantizer.backends.devices import choose_device
 from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.inspection.checkpoint import inspect
-from tiltyard_quantizer.manifest import Manifest, fingerprint_of
+from tiltyard_quantizer.manifest import (
+    Manifest,
+    fingerprint_of,
+    rounding_version,
+    stored_rounding_version,
+)
 from tiltyard_quantizer.planning.fitting import with_smaller_groups
 from tiltyard_quantizer.planning.plan import Plan, make_plan
 from tiltyard_quantizer.sources import Source
 from tiltyard_quantizer.sources.locate import open_source
 from tiltyard_quantizer.writing.artifact import RunOptions, quantize
-from tiltyard_quantizer.writing.restoring import restore, source_changed_error
+from tiltyard_quantizer.writing.restoring import (
+    restore,
+    source_changed_error,
+    with_earlier_roundings,
+)
 from tiltyard_schemas import RedeployRequested, SubmissionSpec
 from tiltyard_schemas.events.quantize import Artifact
 from tiltyard_schemas.fold.submission import Submission
@@ -66,13 +75,14 @@ async def repair(context: Context, submission: Submission) -> Repaired:
 def _write(
     context: Context, spec: SubmissionSpec, artifact: Artifact, part: Artifact, folder: str
 ) -> Manifest:
-    plan, options = _prepare(context.settings, spec, artifact, part)
+    plan, options = _prepare(context, spec, artifact, part)
     return quantize(plan, context.store, folder, options)
 
 
 def _prepare(
-    settings: Settings, spec: SubmissionSpec, artifact: Artifact, part: Artifact
+    context: Context, spec: SubmissionSpec, artifact: Artifact, part: Artifact
 ) -> tuple[Plan, RunOptions]:
+    settings = context.settings
     plan = _plan(settings, spec, artifact, part)
     # `tiltyard up` gives its services the small preset, which this command may not have.
     calibrations = [
@@ -80,12 +90,16 @@ def _prepare(
         for tokens in (settings.calibration_tokens, SMALL["calibration_tokens"])
     ]
     same = (
-        (sized, calibration)
+        (each, calibration)
         for sized in with_smaller_groups(plan)
+        for each in with_earlier_roundings(sized)
         for calibration in calibrations
-        if fingerprint_of(sized, calibration) == part.fingerprint
+        if fingerprint_of(each, calibration) == part.fingerprint
     )
-    plan, calibration = next(same, (plan, calibrations[0]))
+    # No fingerprint matches if the source's files were touched.
+    version = stored_rounding_version(context.store, part.folder)
+    alike = (each for each in with_earlier_roundings(plan) if rounding_version(each) == version)
+    plan, calibration = next(same, (next(alike, plan), calibrations[0]))
     return plan, RunOptions(
         device=choose_device(settings.quantize_device),
         threads=settings.quantize_threads,

@@ -17,8 +17,9 @@ from tiltyard_quantizer.planning.plan import Plan
 from tiltyard_quantizer.planning.warnings import warnings_of
 from tiltyard_quantizer.writing.receipts import Receipt
 
-# Increase this when a change alters the quantized values, so that old artifacts are not reused.
-ROUNDING_VERSION = 1
+# Increase a profile's when a change alters its values, so that old artifacts are not reused.
+# A profile that is not listed has version 1.
+ROUNDING_VERSIONS = {"fp8": 2, "w4a16": 2}
 
 
 class Manifest(TypedDict):
@@ -32,6 +33,7 @@ class Manifest(TypedDict):
     profile: str
     group_size: int | None
     calibration: str | None
+    rounding_version: int
     architecture: str
     context_length: int | None
     num_parameters: int
@@ -50,10 +52,22 @@ class Manifest(TypedDict):
     warnings: list[str]
 
 
+def rounding_version(plan: Plan) -> int:
+    scheme = plan.selection.scheme
+    return 1 if scheme and scheme.absmax_scales else ROUNDING_VERSIONS.get(plan.profile, 1)
+
+
+def stored_rounding_version(store: Store, folder: str) -> int | None:
+    """Returns None if the manifest cannot be read. 0.1.0's have no such field."""
+    with suppress(ValueError, TypeError, AttributeError):
+        return int(json.loads(store.read(f"{folder}/{MANIFEST}") or b"").get("rounding_version", 1))
+    return None
+
+
 def fingerprint_of(plan: Plan, calibration: Calibration | None) -> str:
     """Returns a hash that two runs share only if their files are interchangeable."""
     text = calibration and calibration.name
-    facts = repr((ROUNDING_VERSION, plan.checkpoint.source.version, plan.profile, text))
+    facts = repr((rounding_version(plan), plan.checkpoint.source.version, plan.profile, text))
     headers = b"".join(shard.header for shard in plan.shards)
     built = (
         b"" if TOKENIZER in plan.checkpoint.source.files else plan.small_files.get(TOKENIZER, b"")
@@ -84,6 +98,7 @@ def make_manifest(
         profile=plan.profile,
         group_size=scheme.group_size or None if scheme else None,
         calibration=calibration.name if calibration else None,
+        rounding_version=rounding_version(plan),
         architecture=architecture(checkpoint.config),
         context_length=context_length(checkpoint.config),
         num_parameters=checkpoint.num_parameters,
@@ -107,6 +122,7 @@ def refreshed(manifest: Manifest, plan: Plan) -> Manifest:
     """Returns an identical artifact's manifest with what its release may not have recorded."""
     return {
         **manifest,
+        "rounding_version": rounding_version(plan),
         "source_bytes": plan.source_size,
         "loaded_bytes": plan.loaded_size,
         "warnings": warnings_of(plan),

@@ -11,6 +11,7 @@ from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.profiles import Scheme
 
 SCHEMES = [Scheme("int8"), Scheme("fp8"), Scheme("int4", 128)]
+AS_IN_0_1_0 = [scheme._replace(absmax_scales=True) for scheme in SCHEMES[1:]]
 
 
 class BytesReader(io.BytesIO):

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.services.quantizer.backend_contract import (
+    AS_IN_0_1_0,
     SCHEMES,
     assert_matches_reference,
     assert_refuses,
@@ -42,6 +43,7 @@ def check_backend(device):
         *product((1, 37, 13824, MAX_GROUP_SIZE + 1), SCHEMES[:2]),
         (576, Scheme("int4", 64)),
         (96, Scheme("int4", 32)),
+        *product([256], AS_IN_0_1_0),
     ]:
         assert_matches_reference(backend, weights(5, columns, torch.bfloat16), scheme)
 
@@ -69,7 +71,7 @@ def build(capability):
         kernel = triton.compile(
             ASTSource(quantize_kernel, signature, launch.constants, aligned),
             target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": launch.warps},
+            options={"num_warps": launch.warps, "enable_fp_fusion": False},
         )
         ptx = kernel.asm["ptx"]
         assert f".target sm_{capability}" in ptx

@@ -2,23 +2,48 @@
 
 import torch
 
+from tiltyard_quantizer.backends import scales as rules
 from tiltyard_quantizer.planning.profiles import MIN_SCALE
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def to_fp8(scaled):
+    return scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def scales_of(groups, scheme, dtype):
+    def over(above, below):
+        # Tensors on both sides: on a GPU, torch divides by a number through its reciprocal.
+        return torch.div(*(torch.as_tensor(x, device=groups.device) for x in (above, below)))
+
+    def stored(scales):
+        return scales.clamp(min=MIN_SCALE[NAMES[dtype]]).to(dtype)
+
+    absmax, rule = groups.abs().amax(-1, keepdim=True), rules.scale_rule(scheme)
+    if rule == "absmax":
+        return stored(over(absmax, [scheme.qmax]))
+    if rule == "range":
+        return stored(over(groups, torch.where(groups > 0, 7.0, -8.0)).amax(-1, keepdim=True))
+    padded = torch.nn.functional.pad(groups.abs(), (0, -groups.shape[-1] % rules.PEAKS))
+    peaks = padded.view(len(groups), -1, rules.PEAKS).amax(1, keepdim=True)
+    tops = [[scheme.qmax - k * rules.CANDIDATE_STEP] for k in range(rules.CANDIDATES)]
+    candidates = stored(over(absmax, tops))
+    scaled = peaks * candidates.float().reciprocal()
+    errors = (scaled - to_fp8(scaled).float()).abs() * over([rules.ERROR_UNITS], tops)
+    losses = errors.clamp(max=rules.MAX_ERROR).int().square().sum(-1, keepdim=True)
+    return candidates.gather(1, losses.argmin(1, keepdim=True))
+
+
 def quantize(weight, scheme):
     """The stored values, the scales, and the relative error."""
     rows, columns = weight.shape
     groups = weight.float().view(rows, -1, scheme.group_size or columns)
-    # Tensors on both sides: on a GPU, torch divides by a number through its reciprocal.
-    qmax = torch.full((1,), scheme.qmax, device=weight.device)
-    scales = groups.abs().amax(-1, keepdim=True) / qmax
-    scales = scales.clamp(min=MIN_SCALE[NAMES[weight.dtype]]).to(weight.dtype)
+    scales = scales_of(groups, scheme, weight.dtype)
     scaled = groups * scales.float().reciprocal()
     if scheme.weight_type == "fp8":
-        values = scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+        values = to_fp8(scaled)
     else:
         top = 2 ** (scheme.bits - 1)
         values = scaled.round().clamp(-top, top - 1).to(torch.int8)

@@ -11,6 +11,7 @@ from llvmlite.binding import get_host_cpu_features
 
 from tests.services.quantizer import reference
 from tests.services.quantizer.backend_contract import (
+    AS_IN_0_1_0,
     SCHEMES,
     assert_matches_reference,
     assert_refuses,
@@ -62,6 +63,24 @@ def test_each_group_size_packs_as_compressed_tensors_unpacks(size):
     error = (restored - weight.float()).norm() / weight.float().norm()
     assert rounded.relative_error == pytest.approx(error.item(), rel=1e-4)
     assert error < 0.13
+
+
+def test_four_bits_clip_nothing_and_keep_one_end_of_each_group():
+    weight = weights(200, 128, torch.float32)[1:]
+    restored = reference.dequantize(*reference.quantize(weight, SCHEMES[2])[:2])
+    ends = torch.stack([weight.argmax(1), weight.argmin(1)], 1)
+    assert ((restored / weight - 1).gather(1, ends).abs().amin(1) < 1e-6).all()
+    assert (restored.abs().amax(1) > 0.92 * weight.abs().amax(1)).all()
+
+
+def test_the_search_for_fp8_scales_cuts_the_error_of_a_rows_large_weights():
+    weight = torch.randn(300, 576, generator=torch.Generator().manual_seed(0))
+    weight[:, ::100] *= 20
+
+    def error(scheme):
+        return through(CpuBackend(), weight.bfloat16(), scheme)[1].squared_error
+
+    assert error(SCHEMES[1]) < 0.6 * error(AS_IN_0_1_0[0])
 
 
 def test_a_row_may_be_longer_than_a_block():

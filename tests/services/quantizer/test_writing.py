@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +20,7 @@ from tiltyard_quantizer.planning import plan
 from tiltyard_quantizer.sources.s3 import S3Source
 from tiltyard_quantizer.writing import artifact
 from tiltyard_quantizer.writing.artifact import RunOptions, quantize
+from tiltyard_quantizer.writing.restoring import with_earlier_roundings
 from tiltyard_schemas import SubmissionSpec
 
 DIE_AFTER_TWO_SHARDS = """
@@ -168,3 +171,25 @@ def test_a_damaged_shard_is_not_resumed(tiny_llama, tmp_path):
     assert made["resumed_shards"] == 1
     checksum = xxh3_128_hexdigest((tmp_path / "it" / shard).read_bytes())
     assert checksum == made["files"][shard]["xxh3_128"]
+
+
+@pytest.mark.parametrize("profile", ["w8a8", "fp8", "w4a16"])
+def test_what_0_1_0_wrote_is_kept_and_can_be_made_again(
+    tiny_llama, earlier_release, tmp_path, monkeypatch, profile
+):
+    monkeypatch.undo()  # 0.1.0 runs with shards of the usual size.
+    old, warnings = tmp_path / "old", []
+    command = [sys.executable, "-P", "-m", "tiltyard", "quantize", tiny_llama, old, "--json"]
+    printed = subprocess.check_output(
+        [*command, "--profile", profile, "--device", "cpu"], env=os.environ | earlier_release
+    )
+    before = json.loads(printed)
+    assert "rounding_version" not in before
+    assert quantized(tiny_llama, old, profile, on_warning=warnings.append) == before
+    new, changed = quantized(tiny_llama, tmp_path / "new", profile), profile != "w8a8"
+    assert len(warnings) == changed
+    assert (new["files"] != before["files"]) == changed
+    assert (new["fingerprint"] != before["fingerprint"]) == changed
+    *_, earliest = with_earlier_roundings(plan_of(tiny_llama, profile))
+    again = quantize(earliest, FolderStore(tmp_path), "again", RunOptions())
+    assert (again["files"], again["fingerprint"]) == (before["files"], before["fingerprint"])

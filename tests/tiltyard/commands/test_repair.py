@@ -13,7 +13,10 @@ from tiltyard.cli import build_app
 from tiltyard_chassis.runtime.job import Job
 from tiltyard_chassis.runtime.wiring import open_context, store_of
 from tiltyard_chassis.settings import load_settings
+from tiltyard_quantizer import preparation
+from tiltyard_quantizer.planning.fitting import plan_for
 from tiltyard_quantizer.stage import quantize_submission
+from tiltyard_quantizer.writing.restoring import with_earlier_roundings
 from tiltyard_schemas import SubmissionCreated, SubmissionSpec
 
 
@@ -102,3 +105,23 @@ def test_an_adapter_its_base_and_a_merged_model_are_each_repaired(stored, tmp_pa
     store.delete(merged)
     plain_adapter(model, adapter, seed=1)
     assert "has changed" in run("repair", "merged")[1]
+
+
+@pytest.mark.parametrize("stored", ["folder"], indirect=True)
+def test_an_artifact_is_repaired_with_the_rounding_that_made_it(stored, tmp_path, monkeypatch):
+    store, _, model = stored
+    settings = load_settings(local_roots=[tmp_path], engine="builtin")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(
+            preparation, "plan_for", lambda *a: [*with_earlier_roundings(plan_for(*a))][-1]
+        )
+        folder = asyncio.run(quantize(settings, "old", model, profile="w4a16"))
+    assert asyncio.run(quantize(settings, "new", model, profile="w4a16")) != folder
+    whole = store.read(shard := f"{folder}/model.safetensors")
+    store.delete(folder)
+    assert run("repair", "old")[0] == 0
+    assert store.read(shard) == whole
+    store.write(shard, whole[:100])
+    os.utime(model / "model.safetensors", (0, 0))
+    assert run("repair", "old")[0] == 0
+    assert store.read(shard) == whole

@@ -12,6 +12,8 @@ class Scheme(NamedTuple):
     """The type is `int8`, `fp8` or `int4`."""
     group_size: int = 0
     """This many consecutive weights of a row share a scale. 0 means the whole row."""
+    absmax_scales: bool = False
+    """Every scale is absmax / qmax, as in 0.1.0, whose artifacts a repair must reproduce."""
 
     @property
     def bits(self) -> int:
@@ -19,7 +21,8 @@ class Scheme(NamedTuple):
 
     @property
     def qmax(self) -> float:
-        """A group's scale is its absmax divided by this value."""
+        """A group's absmax divided by this value is its scale, unless `backends.scales` has a
+        better rule for the type."""
         return {"int8": 127.5, "fp8": 448.0, "int4": 7.5}[self.weight_type]
 
 

@@ -14,6 +14,7 @@ from tiltyard_quantizer.inspection.checkpoint import CONFIG
 from tiltyard_quantizer.manifest import Manifest, complete_manifest, fingerprint_of
 from tiltyard_quantizer.planning.plan import Plan
 from tiltyard_quantizer.writing.artifact import RunOptions, quantize
+from tiltyard_quantizer.writing.restoring import with_earlier_roundings
 
 PARTIAL = ".tiltyard-partial"
 
@@ -65,6 +66,16 @@ def _verify_existing(plan: Plan, folder: Path, options: RunOptions) -> Manifest:
     store = FolderStore(folder.parent)
     manifest = complete_manifest(store, folder.name, fingerprint)
     if manifest is None:
+        for earlier in with_earlier_roundings(plan):
+            found = complete_manifest(
+                store, folder.name, fingerprint_of(earlier, options.calibration)
+            )
+            if found:
+                options.on_warning(
+                    f"An earlier release wrote {folder}, which is kept. Quantize into a new "
+                    "folder to get this release's better scales."
+                )
+                return _verify_existing(earlier, folder, options)
         raise _not_empty_error(folder, "an artifact of another model or profile, or part of one")
     if damage := damage_to(store, folder.name, manifest["files"]):
         raise _not_empty_error(folder, f"this artifact, but its {next(iter(damage))} has changed")

@@ -1,6 +1,6 @@
 """This module makes a damaged artifact again, in its own folder and with the same weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from tiltyard_chassis.errors import PermanentError, TiltyardError
 from tiltyard_chassis.store import Store
 from tiltyard_chassis.store.integrity import damage_to, listed_files
 from tiltyard_quantizer.manifest import Manifest, intact_manifest, write_manifest
+from tiltyard_quantizer.planning.plan import Plan
 
 DRAFT = ".repair"
 
@@ -48,6 +49,14 @@ def restore(
     finally:
         with suppress(TiltyardError):
             store.delete(draft)
+
+
+def with_earlier_roundings(plan: Plan) -> Iterator[Plan]:
+    """Yields the plan, and then each that rounds as an earlier release did."""
+    yield plan
+    if plan.profile in ("fp8", "w4a16") and (scheme := plan.selection.scheme):
+        earlier = plan.selection._replace(scheme=scheme._replace(absmax_scales=True))
+        yield plan._replace(selection=earlier)
 
 
 def source_changed_error(name: str) -> PermanentError:

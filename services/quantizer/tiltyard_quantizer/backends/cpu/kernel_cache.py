@@ -19,6 +19,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from tiltyard_quantizer.backends import scales
 from tiltyard_quantizer.planning import profiles
 from tiltyard_quantizer.planning.profiles import Scheme
 
@@ -112,8 +113,8 @@ def _file_name(dtype: str, scheme: Scheme | None, target: Target) -> str:
 
 @cache
 def _sources() -> str:
-    files = (Path(__file__), Path(__file__).with_name("kernels.py"), Path(profiles.__file__))
-    return xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    files = (__file__, Path(__file__).with_name("kernels.py"), scales.__file__, profiles.__file__)
+    return xxh3_128_hexdigest(b"".join(Path(file).read_bytes() for file in files))
 
 
 def _compile(dtype: str, scheme: Scheme | None, target: Target) -> bytes:

@@ -9,9 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba import float32, float64, int8, int16, int32, int64, types
+from llvmlite import ir
+from numba import float32, float64, int8, int16, int32, int64, types, uint16, uint32
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tiltyard_quantizer.backends.scales import (
+    CANDIDATE_STEP,
+    CANDIDATES,
+    ERROR_UNITS,
+    MAX_ERROR,
+    PEAKS,
+    scale_rule,
+)
 from tiltyard_quantizer.planning.profiles import MIN_SCALE, Scheme
 
 # Numba's own types are not Python's, so mypy has nothing to check below.
@@ -20,6 +30,7 @@ from tiltyard_quantizer.planning.profiles import MIN_SCALE, Scheme
 _inlined = numba.njit(inline="always", error_model="numpy")
 
 _STORAGE = {"BF16": int16, "F16": int16, "F32": int32}
+_UNSIGNED = {"BF16": uint16, "F16": uint16, "F32": uint32}
 _INFINITY = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 # Floats of this size are 1 apart: adding it rounds to even, and leaves the integer in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -51,6 +62,37 @@ def _add_square(typing, total, value):
         return builder.fadd(arguments[0], square, flags=flags)
 
     return float32(float32, float32), emit
+
+
+@intrinsic
+def _peaks(typing, source, start, runs):
+    """Returns a buffer on the stack with each lane's largest magnitude, over whole runs of PEAKS
+    elements. LLVM does not find this vector loop by itself."""
+
+    def emit(context, builder, signature, arguments):
+        item = context.get_value_type(source.dtype)
+        vector = ir.VectorType(item, PEAKS)
+        peaks = cgutils.alloca_once_value(builder, vector(None))
+        first = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer())
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            run = builder.load(builder.gep(first, [loop.index]), align=1)
+            new = builder.and_(run, vector([2 ** (item.width - 1) - 1] * PEAKS))
+            old = builder.load(peaks)
+            builder.store(builder.select(builder.icmp_signed(">", new, old), new, old), peaks)
+        return builder.bitcast(peaks, item.as_pointer())
+
+    return source(source, int64, int64), emit
+
+
+@intrinsic
+def _candidate_buffer(typing, kind):
+    """Returns a buffer on the stack with an element of this type for each candidate."""
+
+    def emit(context, builder, signature, arguments):
+        item = context.get_value_type(kind.instance_type)
+        return cgutils.alloca_once(builder, item, size=CANDIDATES)
+
+    return types.CPointer(kind.instance_type)(kind), emit
 
 
 @_inlined
@@ -143,6 +185,65 @@ def _absmax_function(dtype: str) -> Callable[..., Any]:
     return largest  # type: ignore[no-any-return]
 
 
+def _scale_function(dtype: str, scheme: Scheme) -> Callable[..., Any]:
+    """Builds a function that returns the bits of a group's scale, or -1 if it is not finite."""
+    largest, infinity = _absmax_function(dtype), _INFINITY[dtype]
+    storage, unsigned = _STORAGE[dtype], _UNSIGNED[dtype]
+    decode, encode, sign = _DECODE[dtype], _ENCODE[dtype], 2 ** (storage.bitwidth - 1)
+    qmax, min_scale = scheme.qmax, MIN_SCALE[dtype]
+
+    @_inlined
+    def stored(scale):
+        return encode(max(scale, float32(min_scale)))
+
+    @_inlined
+    def by_absmax(source, start, count):
+        absmax = largest(source, start, count)
+        return stored(decode(absmax) / float32(qmax)) if absmax < infinity else storage(-1)
+
+    @_inlined
+    def by_range(source, start, count):
+        # As signed integers the positive weights are the largest, and as unsigned the negative.
+        above, below = storage(0), unsigned(sign)
+        for i in range(count):
+            above = max(above, source[start + i])
+            below = max(below, unsigned(source[start + i]))
+        magnitude = storage(below - sign)
+        scale = stored(max(decode(above) / float32(7), decode(magnitude) / float32(8)))
+        return scale if max(above, magnitude) < infinity else storage(-1)
+
+    @_inlined
+    def top(k):
+        return float32(qmax) - float32(CANDIDATE_STEP) * float32(int32(k))
+
+    @_inlined
+    def by_search(source, start, count):
+        peaks = _peaks(source, start, count // PEAKS)
+        for lane in range(count % PEAKS):
+            weight = source[start + count // PEAKS * PEAKS + lane]
+            peaks[lane] = max(peaks[lane], storage(weight & (sign - 1)))
+        absmax = largest(peaks, 0, PEAKS)
+        inverses, units = _candidate_buffer(float32), _candidate_buffer(float32)
+        losses = _candidate_buffer(int32)
+        for k in range(CANDIDATES):
+            inverses[k] = float32(1) / decode(stored(decode(absmax) / top(k)))
+            units[k], losses[k] = float32(ERROR_UNITS) / top(k), 0
+        for lane in range(PEAKS):
+            peak = decode(peaks[lane])
+            for k in range(CANDIDATES):
+                error = abs(_to_fp8(peak * inverses[k])[1]) * units[k]
+                whole = int32(error if error < float32(MAX_ERROR) else float32(MAX_ERROR))
+                losses[k] += int32(whole * whole)
+        best = int32(2**31 - 1)
+        for k in range(CANDIDATES):
+            best = min(best, int32(losses[k] * CANDIDATES + k))
+        scale = stored(decode(absmax) / top(best % CANDIDATES))
+        return scale if absmax < infinity else storage(-1)
+
+    rules = {"absmax": by_absmax, "range": by_range, "search": by_search}
+    return rules[scale_rule(scheme)]  # type: ignore[no-any-return]
+
+
 def finite_kernel(dtype: str) -> Any:
     """Builds a kernel `(source, count)` that returns 1 if every element is finite, else 0."""
     largest, infinity = _absmax_function(dtype), _INFINITY[dtype]
@@ -159,9 +260,8 @@ def quantize_kernel(dtype: str, scheme: Scheme) -> Any:
     The kernel returns 1 if every element is finite, else 0, and adds the squared error and the
     squared norm to `sums`. It reads each row twice, the second time from the L1 cache.
     """
-    largest, infinity = _absmax_function(dtype), _INFINITY[dtype]
-    decode, encode, round_to_type = _DECODE[dtype], _ENCODE[dtype], _ROUND[scheme.weight_type]
-    qmax, min_scale = scheme.qmax, MIN_SCALE[dtype]
+    scale_of = _scale_function(dtype, scheme)
+    decode, round_to_type = _DECODE[dtype], _ROUND[scheme.weight_type]
     group_size, packs = scheme.group_size, scheme.bits == 4
 
     def quantize(source, rows, columns, values, scales, sums):
@@ -169,10 +269,9 @@ def quantize_kernel(dtype: str, scheme: Scheme) -> Any:
         groups = columns // width
         for row in range(rows):
             for group in range(row * groups, (row + 1) * groups):
-                absmax = largest(source, group * width, width)
-                if absmax >= infinity:
+                scales[group] = scale_of(source, group * width, width)
+                if scales[group] < 0:
                     return 0
-                scales[group] = encode(max(decode(absmax) / float32(qmax), float32(min_scale)))
             row_error = row_norm = 0.0
             for group in range(row * groups, (row + 1) * groups):
                 scale = decode(scales[group])

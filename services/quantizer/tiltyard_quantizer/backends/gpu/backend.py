@@ -110,6 +110,7 @@ class _Slot:
                     groups,
                     **launch.constants,
                     num_warps=launch.warps,
+                    enable_fp_fusion=False,  # A fused multiply-add would round unlike the CPU.
                 )
             host[results].copy_(device[results], non_blocking=True)
 

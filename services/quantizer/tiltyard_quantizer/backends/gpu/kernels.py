@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tiltyard_quantizer.backends import scales as rules
 from tiltyard_quantizer.planning.profiles import MIN_SCALE, Scheme
 
 # A whole group is held in registers. The widest matrix of Llama 3.1 405B has 53,248 columns.
 MAX_GROUP_SIZE = 2**16
 _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 1024
+
+_PEAKS, _CANDIDATES = tl.constexpr(rules.PEAKS), tl.constexpr(rules.CANDIDATES)
+_CANDIDATE_STEP = tl.constexpr(rules.CANDIDATE_STEP)
+_ERROR_UNITS, _MAX_ERROR = tl.constexpr(rules.ERROR_UNITS), tl.constexpr(rules.MAX_ERROR)
 
 
 @triton.jit
@@ -60,6 +65,38 @@ def _to_fp8(value):
     return bits | sign, tl.abs(value) - (shifted - rounder)
 
 
+@triton.jit
+def _divide(above, below):
+    """Plain division is approximate on a GPU, and would not match the CPU."""
+    above, below = tl.broadcast(above, below)
+    return tl.div_rn(above, below)
+
+
+@triton.jit
+def _constant(VALUE: tl.constexpr):
+    return tl.full((1, 1), VALUE, tl.float32)
+
+
+@triton.jit
+def _stored(scale, DTYPE: tl.constexpr, SCALE_FLOOR: tl.constexpr):
+    return _encode(tl.maximum(scale, _constant(SCALE_FLOOR)), DTYPE)
+
+
+@triton.jit
+def _searched_scale(weights, DTYPE: tl.constexpr, QMAX: tl.constexpr, SCALE_FLOOR: tl.constexpr):
+    runs = tl.reshape(tl.abs(weights), (weights.shape[0], weights.shape[1] // _PEAKS, _PEAKS))
+    peaks = tl.max(runs, axis=1)
+    absmax = tl.max(peaks, axis=1, keep_dims=True)
+    k = tl.arange(0, _CANDIDATES)[None, :]
+    tops = QMAX - k.to(tl.float32) * _CANDIDATE_STEP
+    candidates = _decode(_stored(_divide(absmax, tops), DTYPE, SCALE_FLOOR), DTYPE)
+    inverses, units = _divide(_constant(1.0), candidates), _divide(_constant(_ERROR_UNITS), tops)
+    _, residual = _to_fp8(inverses[:, :, None] * peaks[:, None, :])
+    whole = tl.minimum(tl.abs(residual) * units[:, :, None], _MAX_ERROR).to(tl.int32)
+    best = tl.min(tl.sum(whole * whole, axis=2) * _CANDIDATES + k, axis=1, keep_dims=True)
+    return _divide(absmax, QMAX - (best % _CANDIDATES).to(tl.float32) * _CANDIDATE_STEP)
+
+
 @triton.jit(do_not_specialize=["groups"])
 def quantize_kernel(
     source,
@@ -72,6 +109,7 @@ def quantize_kernel(
     COLUMNS: tl.constexpr,
     DTYPE: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
+    SCALE_RULE: tl.constexpr,
     QMAX: tl.constexpr,
     SCALE_FLOOR: tl.constexpr,
 ):
@@ -82,13 +120,17 @@ def quantize_kernel(
     inside = (group < groups) & (column < WIDTH)
     weights = _decode(tl.load(source + group * WIDTH + column, mask=inside, other=0), DTYPE)
 
-    # Plain division is approximate on a GPU, and would not match the CPU.
-    absmax = tl.max(tl.abs(weights), axis=1, keep_dims=True)
-    exact = tl.div_rn(absmax, tl.full((ROWS, 1), QMAX, tl.float32))
-    stored = _encode(tl.maximum(exact, tl.full((ROWS, 1), SCALE_FLOOR, tl.float32)), DTYPE)
+    if SCALE_RULE == "search":
+        exact = _searched_scale(weights, DTYPE, QMAX, SCALE_FLOOR)
+    elif SCALE_RULE == "range":
+        above = _divide(tl.max(weights, axis=1, keep_dims=True), _constant(7.0))
+        exact = tl.maximum(above, tl.min(weights, axis=1, keep_dims=True) * -0.125)
+    else:
+        exact = _divide(tl.max(tl.abs(weights), axis=1, keep_dims=True), _constant(QMAX))
+    stored = _stored(exact, DTYPE, SCALE_FLOOR)
     tl.store(scales + group, stored, mask=group < groups)
     scale = _decode(stored, DTYPE)
-    scaled = weights * tl.div_rn(tl.full((ROWS, 1), 1.0, tl.float32), scale)
+    scaled = weights * _divide(_constant(1.0), scale)
 
     if WEIGHT_TYPE == "int4":
         bits, residual = _to_integer(scaled, -8.0, 7.0, 8)
@@ -119,15 +161,18 @@ class Launch(NamedTuple):
 
 def launch_for(dtype: str, scheme: Scheme, columns: int) -> Launch:
     width = scheme.group_size or columns
-    padded = triton.next_power_of_2(width)
-    rows = max(1, _TILE_ELEMENTS // padded)
+    padded, rule = max(triton.next_power_of_2(width), rules.PEAKS), rules.scale_rule(scheme)
+    # A search holds an error for each peak and candidate, however short the row is.
+    held = max(padded, rules.PEAKS * rules.CANDIDATES if rule == "search" else 0)
+    rows = max(1, _TILE_ELEMENTS // held)
     constants = {
         "WIDTH": width,
         "ROWS": rows,
         "COLUMNS": padded,
         "DTYPE": dtype,
         "WEIGHT_TYPE": scheme.weight_type,
+        "SCALE_RULE": rule,
         "QMAX": scheme.qmax,
         "SCALE_FLOOR": MIN_SCALE[dtype],
     }
-    return Launch(constants, min(32, rows * padded // _ELEMENTS_PER_WARP))
+    return Launch(constants, min(32, rows * held // _ELEMENTS_PER_WARP))
