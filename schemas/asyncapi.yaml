@@ -149,6 +149,12 @@ channels:
         $ref: '#/components/messages/ResourceReleased.v1'
       ResourceRemoved.v1:
         $ref: '#/components/messages/ResourceRemoved.v1'
+  checks:
+    address: tiltyard.checks
+    description: 'Outside checks'' figures. Retention: forever.'
+    messages:
+      CheckReported.v1:
+        $ref: '#/components/messages/CheckReported.v1'
   battles:
     address: tiltyard.battles
     description: 'Votes, without their text. Retention: forever.'
@@ -293,6 +299,11 @@ components:
       summary: This automatic request ends an alias's canary, because its guard metric is worse.
       payload:
         $ref: ./json/CanaryRollbackRequested.v1.json
+    CheckReported.v1:
+      name: tiltyard.CheckReported.v1
+      summary: An outside check reports on the submission. It replaces that check's earlier report whole.
+      payload:
+        $ref: ./json/CheckReported.v1.json
     ClaimEnded.v1:
       name: tiltyard.ClaimEnded.v1
       summary: A submission no longer uses the engine or artifact.

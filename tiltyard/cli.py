@@ -18,6 +18,7 @@ COMMANDS = {
         "plan": ["plan"],
         "submit": ["submit", "wait"],
         "read": ["status", "list", "logs", "usage"],
+        "checks": ["report"],
         "engines": ["engines"],
         "chat": ["chat"],
         "evaluate": ["evaluate", "evaluation"],

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from shlex import quote
 
 from tiltyard.client import Client
+from tiltyard.client.gates import parse_gate, unreported
 from tiltyard.output import figure, plain, print_json, print_table, progress_bar
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_schemas import SubmissionRecord
@@ -136,6 +137,8 @@ def figure_lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
         yield "Rating", f"{rating.celo_rating:.0f} ({interval}); battles: {battles}"
         if "simulated" in rating.kinds:
             yield "People", _peoples_rating(rating.by_people)
+    for name, report in record.checks.items():
+        yield "Reported", f"{name} (by {report.source}): {report} {report.url or ''}".rstrip()
 
 
 def _peoples_rating(own: Rating | None) -> str:
@@ -197,9 +200,12 @@ def _leaderboard_row(row: Standing) -> Sequence[str]:
 
 
 @contextmanager
-def watching(client: Client) -> Iterator[Callable[[SubmissionRecord], None]]:
+def watching(
+    client: Client, require: Sequence[str] = ()
+) -> Iterator[Callable[[SubmissionRecord], None]]:
     """Yields an `on_record` callback for `Client.wait`, which shows progress on stderr."""
     read: dict[str, int] = {}
+    gates, announced = list(map(parse_gate, require)), set[tuple[str, str]]()
     with progress_bar() as update:
 
         def show(record: SubmissionRecord) -> None:
@@ -212,5 +218,9 @@ def watching(client: Client) -> Iterator[Callable[[SubmissionRecord], None]]:
                         print(plain(f"{name}: {line.message}"), file=sys.stderr)
                     label = line.message if line.done is not None else line.stage or record.status
                     update(f"{name}: {label}", line.done or 0, line.total)
+            for check in unreported(record, gates) if record.status != "pending" else ():
+                if (name, check) not in announced:
+                    announced.add((name, check))
+                    print(f"{name}: Waiting for the check {check}.", file=sys.stderr)
 
         yield show

@@ -3,6 +3,7 @@
 from tiltyard_schemas.api.chat import ChatMessage, ChatReply, ChatRequest
 from tiltyard_schemas.envelope import EVENT_TYPES, Event, Payload, UnreadableError, decode
 from tiltyard_schemas.events.battles import BattleJudged, BattleOpened
+from tiltyard_schemas.events.checks import CheckReported
 from tiltyard_schemas.events.claims import (
     ArtifactClaimed,
     ClaimEnded,
@@ -103,6 +104,7 @@ __all__ = [
     "ChatMessage",
     "ChatReply",
     "ChatRequest",
+    "CheckReported",
     "ClaimEnded",
     "ConversationsAdded",
     "DeactivationRequested",

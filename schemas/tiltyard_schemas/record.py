@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from tiltyard_schemas.envelope import Lenient, Payload
+from tiltyard_schemas.events.checks import CheckRecord
 from tiltyard_schemas.events.evaluation import DefaultEvaluated
 from tiltyard_schemas.events.quantize import Artifact
 from tiltyard_schemas.events.ratings import Rated
@@ -132,6 +133,8 @@ class SubmissionRecord(Lenient):
     rating: Rated | None
     evaluation: DefaultEvaluated | None = None
     """Its result against the baseline, in the operator's default evaluation."""
+    checks: dict[str, CheckRecord] = Field(default_factory=dict)
+    """By name, the latest report of each outside check."""
 
     @property
     def settled(self) -> bool:

@@ -14,6 +14,7 @@ class Topic(StrEnum):
     RESULTS = "results"
     CONTROL = "control"
     CLAIMS = "claims"
+    CHECKS = "checks"
     BATTLES = "battles"
     CONVERSATIONS = "conversations"
     TALLIES = "tallies"
@@ -46,6 +47,7 @@ TRAITS = {
     Topic.CLAIMS: TopicTraits(
         "Who uses each shared engine and artifact.", single_partition=True, owner="reaper"
     ),
+    Topic.CHECKS: TopicTraits("Outside checks' figures.", single_partition=True, owner="reaper"),
     Topic.BATTLES: TopicTraits("Votes, without their text.", owner="scorer"),
     Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires"),
     Topic.TALLIES: TopicTraits("Each partition's counts of votes.", "compacted"),
@@ -76,6 +78,7 @@ FOLDED = (
     Topic.RESULTS,
     Topic.CONTROL,
     Topic.CLAIMS,
+    Topic.CHECKS,
 )
 """The state is folded from these topics."""
 

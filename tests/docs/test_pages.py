@@ -63,3 +63,23 @@ def test_the_readmes_producer_submits(kafka, tmp_path):
         )
         subprocess.run([sys.executable, "-c", program], check=True)
         assert site.client.status("smol_v1").status == "pending"
+
+
+def test_the_example_harness_checks_a_submission_for_a_gate(kafka, tmp_path):
+    page = (ROOT / "docs/integrations.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(program.splitlines()) < 40
+    with installation(tmp_path, start=False, **on_kafka(kafka)) as site:
+        site.start("gateway", "quantizer", "deployer", "stress")
+        program = program.replace("127.0.0.1:9092", kafka.address)
+        program = program.replace('"tiltyard.stress', f'"{site.settings.topic_prefix}stress')
+        with subprocess.Popen([sys.executable, "-c", program], env=site.variables()) as harness:
+            try:
+                site.client.submit(site.tiny() | {"skip": ["profile", "safety"]}, "m")
+                gate = ("--require", "checks.quiz.accuracy>=0", "--timeout", "240")
+                assert "quiz (by tiltyard/gateway): accuracy 0" in site.command("wait", "m", *gate)
+            finally:
+                harness.kill()
+        site.command("report", "m", "MMLU", "accuracy=0.6", "pass@1=1e-1")
+        missed = site.command("wait", "m", "--require", "checks.mmlu.pass@1>0.2", code=1)
+        assert "missed checks.mmlu.pass@1>0.2 (it is 0.1)" in missed

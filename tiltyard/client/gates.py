@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from tiltyard_chassis.errors import BadInputError, TiltyardError
 from tiltyard_schemas import SubmissionRecord
+from tiltyard_schemas.events.checks import NAME_PATTERN
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">=": operator.ge,
@@ -20,7 +21,8 @@ _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
     "<": operator.lt,
 }
-_GATE = re.compile(r"([\w.]+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_GATE = re.compile(r"([\w.@-]+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_CHECK_FIGURE = re.compile(rf"checks\.({NAME_PATTERN})\.({NAME_PATTERN})")
 _PERCENTILES = "stress.percentiles."
 _BOUNDS = {
     "throughput_3p7s": "throughput_3p7s_at_least",
@@ -47,9 +49,18 @@ class Gate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.figure}{self.comparison}{self.bound:g}"
 
+    @property
+    def check(self) -> str | None:
+        """This names the outside check whose figure it is, if it is one's."""
+        return match[1] if (match := _CHECK_FIGURE.fullmatch(self.figure)) else None
+
     def miss(self, record: SubmissionRecord) -> str | None:
         """Describes how the record misses this gate, or returns None. An absent figure misses."""
         value = _value_at(record, self.figure)
+        if (report := record.checks.get(self.check or "")) and report.figures:
+            value = report.figures.get(self.figure.rpartition(".")[2])
+            if value is None:
+                return f"{self} (the check reported only {', '.join(report.figures)})"
         if value is None and self.figure in _BOUNDS:
             return self._miss_by_bound(record, _BOUNDS[self.figure])
         if value is not None and _COMPARISONS[self.comparison](value, self.bound):
@@ -87,7 +98,13 @@ def parse_gate(text: str) -> Gate:
             "Write a figure, a comparison and a number, in quotes: 'throughput_3p7s>=1.2'.",
         )
     figure, known = match[1].lower(), _numeric_paths(SubmissionRecord)
-    if figure not in known and not re.fullmatch(rf"{_PERCENTILES}\d+", figure):
+    if figure.partition(".")[0] in ("check", "checks"):
+        if not _CHECK_FIGURE.fullmatch(figure):
+            raise BadInputError(
+                f"{figure!r} names no figure of an outside check.",
+                "Write it as checks.NAME.FIGURE. The stress check's figures are under `stress`.",
+            )
+    elif figure not in known and not re.fullmatch(rf"{_PERCENTILES}\d+", figure):
         close = get_close_matches(figure, known, n=3, cutoff=0.5) or known[:12]
         raise BadInputError(f"A record has no figure {figure!r}.", f"Try {', '.join(close)}.")
     return Gate(figure, match[2], float(match[3]))
@@ -111,4 +128,10 @@ def needed_by(gates: Sequence[Gate]) -> str:
     top_level = {gate.figure.partition(".")[0] for gate in gates}
     if top_level & {"celo_rating", "win_ratio", "num_battles", "num_wins", "rating"}:
         return "rated"
-    return "measured" if gates else "deployed"
+    return "measured" if top_level - {"checks"} else "deployed"
+
+
+def unreported(record: SubmissionRecord, gates: Sequence[Gate]) -> list[str]:
+    """Returns the gates' outside checks that have not reported, or are running."""
+    ended = {name for name, report in record.checks.items() if report.state != "running"}
+    return sorted({gate.check for gate in gates if gate.check} - ended)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tiltyard.client.connection import Connection, segment
-from tiltyard.client.gates import GateMissedError, needed_by, parse_gate
+from tiltyard.client.gates import Gate, GateMissedError, needed_by, parse_gate, unreported
 from tiltyard_chassis.errors import BadInputError, TransientError
 from tiltyard_schemas import ChatMessage, ChatReply, ChatRequest, SubmissionRecord, SubmissionSpec
 from tiltyard_schemas.api.reports import LogLine
+from tiltyard_schemas.events.checks import CheckRecord
 
 GOALS = ("deployed", "measured", "rated", "torndown")
 POLL_SECONDS = 0.5
@@ -82,6 +83,25 @@ class SubmissionCalls(Connection):
         answer = self._call("POST", f"/submissions/{segment(name)}/chat", body)
         return ChatReply.model_validate(answer)
 
+    def report_check(
+        self,
+        name: str,
+        check: str,
+        figures: Mapping[str, float] | None = None,
+        *,
+        failed: str | None = None,
+        running: bool = False,
+        url: str | None = None,
+    ) -> CheckRecord:
+        """Puts an outside check's figures on the record, in place of its earlier report. It may
+        instead say why the check `failed`, or that it is `running`."""
+        state = "failed" if failed is not None else "running" if running else "done"
+        # NumPy's numbers are not JSON. As text, NaN reaches the gateway, whose refusal names it.
+        numbers = {key: repr(float(value)) for key, value in (figures or {}).items()}
+        body = {"state": state, "figures": numbers, "reason": failed and failed[:2000], "url": url}
+        path = f"/submissions/{segment(name)}/checks/{segment(check)}"
+        return CheckRecord.model_validate(self._call("PUT", path, body))
+
     def wait(
         self,
         name: str,
@@ -93,7 +113,9 @@ class SubmissionCalls(Connection):
         began: float | None = None,
     ) -> SubmissionRecord:
         """Waits until it is `deployed`, `measured`, `rated` or `torndown`; by default, for what
-        the gates need. Raises GateMissedError if it fails, misses a gate, or takes too long.
+        the gates need. It also waits for the outside checks that they name.
+
+        Raises GateMissedError if it fails, misses a gate, or takes too long.
 
         The timeout runs from `began`, a reading of `time.monotonic()`, so that waits can share one.
         """
@@ -105,9 +127,15 @@ class SubmissionCalls(Connection):
         while True:
             if on_record:
                 on_record(record)
-            if _reached(record, goal):
+            reached = _reached(record, goal)
+            awaited = _awaited_checks(record, gates) if goal != "torndown" else []
+            if reached and not awaited:
                 break
             if timeout is not None and time.monotonic() - began >= timeout:
+                if reached:
+                    cause = f"{record.submission_id} had no result of the check {awaited[0]}"
+                    remedy = "Check its name, and that its service runs."
+                    raise _missed(record, f"{cause} within {timeout:g} s.", remedy)
                 at = f"{record.status}, at {record.stage}" if record.stage else record.status
                 cause = f"{record.submission_id} was not {goal} within {timeout:g} s: it is {at}."
                 raise _missed(record, cause, "Wait again, or see its log.")
@@ -150,6 +178,15 @@ def _reached(record: SubmissionRecord, goal: str) -> bool:
         cause = f"The {failure.stage} stage of {name} failed. {failure.cause}"
         raise _missed(record, cause, failure.remedy)
     return record.settled
+
+
+def _awaited_checks(record: SubmissionRecord, gates: Sequence[Gate]) -> list[str]:
+    """Returns the gates' outside checks that have no result yet. Raises if one has failed."""
+    for name, report in record.checks.items():
+        if report.state == "failed" and any(gate.check == name for gate in gates):
+            cause = f"The check {name} of {record.submission_id} failed. {report.reason}"
+            raise _missed(record, cause, f"See {report.url}." if report.url else "Run it again.")
+    return unreported(record, gates)
 
 
 def _missed(record: SubmissionRecord, cause: str, remedy: str) -> GateMissedError:

@@ -150,7 +150,7 @@ def _wait(
     from tiltyard.record_text import print_record, watching
 
     try:
-        with watching(client) as show:
+        with watching(client, require or ()) as show:
             record = client.wait(name, goal, require=require or (), timeout=timeout, on_record=show)
     except GateMissedError as error:
         if as_json:
@@ -172,7 +172,7 @@ def _wait_for_batch(
     from tiltyard.record_text import print_batch, watching
 
     began, records, misses = time.monotonic(), [], []
-    with watching(client) as show:
+    with watching(client, require or ()) as show:
         waiting = partial(client.wait, require=require or (), timeout=timeout, on_record=show)
         for name in ids:
             try:

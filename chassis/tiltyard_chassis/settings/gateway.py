@@ -1,10 +1,11 @@
 """These settings say who may use the gateway and how much, and limit chat requests."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
 from tiltyard_chassis.settings.core import Section
+from tiltyard_schemas.events.checks import CheckName
 from tiltyard_schemas.spec import Strict, SubmissionId
 
 AccessRole = Literal["voter", "submitter", "operator"]
@@ -19,6 +20,14 @@ class Grant(Strict):
     """How many of a submitter's submissions may be pending or serving at once."""
     votes_per_day: int | None = Field(None, ge=0)
     """This replaces the setting of that name for this token."""
+    checks: tuple[CheckName, ...] = ()
+    """It may report these checks for any submission, and no other submitter may."""
+
+    @model_validator(mode="after")
+    def _can_report(self) -> Self:
+        if self.checks and self.role == "voter":
+            raise ValueError("a voter reports no checks; make it a submitter whose quota is 0")
+        return self
 
 
 class GatewaySettings(Section):
@@ -26,8 +35,8 @@ class GatewaySettings(Section):
 
     tokens: dict[SubmissionId, Grant] = Field(default_factory=dict)
     """By the bearer's name: `token` (16 characters or more), `role` (`voter`, `submitter` or
-    `operator`), a submitter's `quota` (10), and perhaps its own `votes_per_day`. With none,
-    every caller is an operator."""
+    `operator`), a submitter's `quota` (10), and perhaps its own `votes_per_day` and `checks`.
+    With none, every caller is an operator."""
     allowed_hosts: tuple[str, ...] = ()
     """The names under which the gateway is reached, besides `localhost` and IP addresses. Without
     tokens no other is answered; with tokens and none listed, any is."""

@@ -126,6 +126,7 @@ def record_of(
         safety=safety,
         rating=rating,
         evaluation=evaluation,
+        checks=submission.checks,
     )
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.events.checks import CheckReported
 from tiltyard_schemas.events.control import TeardownRequested
 from tiltyard_schemas.events.deploy import HealthChanged
 from tiltyard_schemas.events.quantize import Quantized
@@ -87,8 +88,12 @@ class State:
         return event.digest in self._seen
 
     def conflict(self, event: Event[Payload]) -> str | None:
-        """Says why a SubmissionCreated has no effect, where its sender needs to be told."""
+        """Says why an event has no effect, where its sender needs to be told."""
         created, submission = event.data, self.get(event.subject)
+        if isinstance(report := event.data, CheckReported):
+            if submission is None:
+                return f"There is no submission {event.subject}. Name one by its id, not an alias."
+            return " ".join(submission.refuses_check(report.check) or ()) or None
         if not isinstance(created, SubmissionCreated):
             return None
         if submission and created.spec != submission.spec:

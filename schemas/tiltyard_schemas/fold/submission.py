@@ -7,6 +7,7 @@ from math import inf
 from typing import TypeVar, cast
 
 from tiltyard_schemas.envelope import Event, Payload
+from tiltyard_schemas.events.checks import MAX_CHECKS, CheckRecord, CheckReported
 from tiltyard_schemas.events.deploy import Allocated, Deployed, HealthChanged, Queued
 from tiltyard_schemas.events.quantize import Artifact, Quantized
 from tiltyard_schemas.events.ratings import RetirementAdvised
@@ -81,6 +82,7 @@ class Submission(DeploymentOwner):
         """The remedy of each report that its teardown was blocked."""
         self.torn_down = False
         self.advice: RetirementAdvised | None = None
+        self.checks: dict[str, CheckRecord] = {}
         self._observed: dict[str, datetime] = {}
         self._retries: set[tuple[int, str | None]] = set()
         self._stages: dict[tuple[int, str, int], StageFacts] = {}
@@ -124,6 +126,10 @@ class Submission(DeploymentOwner):
                 self.change_health(health)
             case RetirementAdvised() as advice:
                 self.advice = advice if advice.reason else None
+            case CheckReported(check=name) as report if not self.refuses_check(name):
+                self.checks[name] = CheckRecord(
+                    **dict(report), source=event.source, time=event.time
+                )
             case RequestObserved(request=request):
                 self._observed.setdefault(request, event.time)
             case TeardownBlocked() as blocked:
@@ -135,6 +141,12 @@ class Submission(DeploymentOwner):
                     period.until = period.until or event.time
                 for facts in self._stages.values():
                     facts.checkpoints.clear()
+
+    def refuses_check(self, name: str) -> tuple[str, str] | None:
+        """Returns a cause and a remedy, if a report of this outside check would have no effect."""
+        if name in self.checks or len(self.checks) < MAX_CHECKS:
+            return None
+        return f"{self.id} has {MAX_CHECKS} checks already.", "Add the figures to one of those."
 
     def _facts(self, event: StageEvent, stage: str) -> StageFacts:
         return self._stages.setdefault((event.attempt, stage, event.run), StageFacts())

@@ -19,6 +19,7 @@ from tiltyard_gateway.http.request_guard import RequestGuard
 from tiltyard_gateway.routes import (
     arena,
     chat,
+    checks,
     control,
     evaluations,
     openai,
@@ -39,6 +40,7 @@ _ROUTE_MODULES = (
     operations,
     arena,
     evaluations,
+    checks,
     console_routes,
 )
 

@@ -29,6 +29,7 @@ LEAST_ROLE = {
         *(ONE + "retry", ONE + "resubmit", "GET /aliases", "GET /overview", "GET /usage"),
         *("GET /experiments", "GET /experiments/{name}", "GET /preferences"),
         *("POST /submissions/batch", "GET /engines"),
+        "PUT /submissions/{name}/checks/{check}",
         *("POST /evaluations", "GET /evaluations", "PUT /evaluations/{name}/parts/{part}"),
         *(f"GET /evaluations/{{name}}{part}" for part in ("", "/logs", "/transcript")),
         "POST /evaluations/{name}/cancel",
@@ -56,7 +57,7 @@ async def test_every_route_admits_exactly_the_roles_that_it_should(models):
         callers = list(LEAST_ROLE)
         for least, some in LEAST_ROLE.items():
             for method, path in map(str.split, some):
-                url = path.format(name="x", battle_id="x", step="start", part=1)
+                url = path.format(name="x", check="x", battle_id="x", step="start", part=1)
                 for caller in callers:
                     answer = await http.request(method, url, headers=caller and bearer(caller))
                     allowed = callers.index(caller) >= callers.index(least)

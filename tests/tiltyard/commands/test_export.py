@@ -23,6 +23,7 @@ from tiltyard_chassis.store.folder import FolderStore
 from tiltyard_chassis.store.integrity import verify
 from tiltyard_quantizer.stage import quantize_submission
 from tiltyard_schemas import (
+    CheckReported,
     Deployed,
     SafetyScored,
     StressChecked,
@@ -67,7 +68,8 @@ def site(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("site", ["folder", "s3"], indirect=True)
 def test_an_export_is_a_verified_copy_with_its_spec_and_its_figures(site, tmp_path):
     score = SafetyScored(score=0.9, standard_error=0.03, samples=100, judge="guard")
-    life = (Deployed(hardware="2 x L40S"), StressChecked(rounds=()), score)
+    checked = CheckReported(check="mmlu", figures={"accuracy": 0.71})
+    life = (Deployed(hardware="2 x L40S"), StressChecked(rounds=()), score, checked)
     spec = {"model_repo": str(site.base), "model_name": NAME}
     artifact = site.add("m", *life, **spec)
     out = tmp_path / "new" / "it's here"
@@ -80,7 +82,15 @@ def test_an_export_is_a_verified_copy_with_its_spec_and_its_figures(site, tmp_pa
     card = (out / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
     assert r"# \<b\>Wren\</b\> \| \`1\` \# the herald" in card
-    for words in ("0.900", "2 x L40S", "w8a8", "vllm serve ./", "best of 8", "`formatter`"):
+    for words in (
+        "0.900",
+        "accuracy 0.71",
+        "2 x L40S",
+        "w8a8",
+        "vllm serve ./",
+        "best of 8",
+        "`formatter`",
+    ):
         assert words in card
     assert "is not empty" in run("export", "m", str(out))[1]
 

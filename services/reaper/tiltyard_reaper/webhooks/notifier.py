@@ -18,7 +18,7 @@ from tiltyard_reaper.webhooks.outbox import Outbox
 from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.topics import FOLDED, Topic
 
-SOURCES = tuple(each for each in FOLDED if each is not Topic.SUBMISSION_CREATED)
+SOURCES = tuple(each for each in FOLDED if each not in (Topic.SUBMISSION_CREATED, Topic.CHECKS))
 _RECORDS_PER_CURSOR = 1000
 """The cursor is saved after this many records, even if none of them called for a notice."""
 
