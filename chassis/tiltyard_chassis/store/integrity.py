@@ -3,14 +3,16 @@
 import errno
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import msgspec
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tiltyard_chassis.errors import PermanentError, TransientError
 from tiltyard_chassis.store import Store, checked_key
-from tiltyard_schemas.events.quantize import Artifact
+
+if TYPE_CHECKING:  # Importing the schemas would double the start-up of `tiltyard quantize`.
+    from tiltyard_schemas.events.quantize import Artifact
 
 MANIFEST = "tiltyard-manifest.json"
 MOST_FILES_NAMED = 3
@@ -96,7 +98,7 @@ def verify(store: Store, submission_id: str, folder: str, *, weights: bool = Tru
 
 
 def verifying_reader(
-    store: Store, submission_id: str, artifact: Artifact
+    store: Store, submission_id: str, artifact: "Artifact"
 ) -> Callable[[str], bytes | None]:
     """Returns a function that reads one of an artifact's small files, and verifies it."""
     folder = artifact.folder

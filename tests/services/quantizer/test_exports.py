@@ -209,4 +209,4 @@ def test_the_command_says_first_that_most_is_kept_and_imports_no_framework(tmp_p
         [*command, source, tmp_path / "out"], capture_output=True, text=True, check=True
     )
     assert run.stdout.startswith("Warning: Most of the weights are not quantized")
-    assert not re.search(r"\| +(torch|transformers)$", run.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|transformers|tiltyard_schemas)$", run.stderr, re.MULTILINE)

@@ -145,9 +145,15 @@ def _write_files(
 
             backend = CheckedBackend(GpuBackend(options.device), options.device, options.on_warning)
 
+    unread = max(total - done, 1)
+
     def upload_shard(shard: Shard) -> None:
+        # A shard that is more than one thread's share would otherwise finish long after the rest.
+        connections = round(threads * shard.source_bytes / unread) if source.remote else 1
         with store.upload(f"{folder}/{shard.file}", shard.size) as upload:
-            receipt = write_shard(shard, plan.selection.scheme, source, upload, backend, advance)
+            receipt = write_shard(
+                shard, plan.selection.scheme, source, upload, backend, advance, connections
+            )
             closing = perf_counter()
         receipt["seconds"]["write"] += perf_counter() - closing
         receipts.add(shard.file, receipt)

@@ -13,6 +13,7 @@ from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.plan import Shard, Step, breaks_alignment
 from tiltyard_quantizer.planning.profiles import Scheme
 from tiltyard_quantizer.sources import ByteReader, Source
+from tiltyard_quantizer.sources.parallel import open_in_parallel
 from tiltyard_quantizer.writing.receipts import Receipt
 
 
@@ -23,6 +24,7 @@ def write_shard(
     upload: Upload,
     backend: Backend | None,
     advance: Callable[[int], None],
+    connections: int = 1,
 ) -> Receipt:
     """Uses the CPU if `backend` is None. `advance` gets each block's size, and may raise."""
     began, cpu = perf_counter(), CpuBackend()
@@ -31,7 +33,7 @@ def write_shard(
     output.append(memoryview(shard.header))
     for steps in shard.ranges:
         first, last = steps[0].tensor, steps[-1].tensor
-        with source.open(first.file, first.start, last.stop) as opened:
+        with open_in_parallel(source, first.file, first.start, last.stop, connections) as opened:
             timed = _TimedReader(opened, seconds, advance)
             for step, reader in _readers(steps, timed, backend):
                 if scheme and step.quantizes:

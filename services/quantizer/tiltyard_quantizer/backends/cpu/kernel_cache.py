@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from tiltyard_quantizer.backends import scales
 from tiltyard_quantizer.planning import profiles
@@ -108,13 +108,13 @@ def _machine(target: Target) -> Any:
 def _file_name(dtype: str, scheme: Scheme | None, target: Target) -> str:
     """Returns a name that covers everything that the object code depends on."""
     key = (_sources(), llvmlite.__version__, llvm.get_process_triple(), target, dtype, scheme)
-    return f"{xxh3_128_hexdigest(repr(key).encode())}.o"
+    return f"{_digest(repr(key).encode()).hex()}.o"
 
 
 @cache
 def _sources() -> str:
     files = (__file__, Path(__file__).with_name("kernels.py"), scales.__file__, profiles.__file__)
-    return xxh3_128_hexdigest(b"".join(Path(file).read_bytes() for file in files))
+    return _digest(b"".join(Path(file).read_bytes() for file in files)).hex()
 
 
 def _compile(dtype: str, scheme: Scheme | None, target: Target) -> bytes:
@@ -137,14 +137,18 @@ def _compile(dtype: str, scheme: Scheme | None, target: Target) -> bytes:
     return bytes(machine.emit_object(module))
 
 
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()
+
+
 def _read(path: Path) -> bytes | None:
     with suppress(OSError):
         data = path.read_bytes()
-        if data[:16] == xxh3_128_digest(data[16:]):
+        if data[:16] == _digest(data[16:]):
             return data[16:]
     return None
 
 
 def _write(path: Path, code: bytes) -> None:
     # A torn or unfinished file fails its checksum, and is compiled again.
-    path.write_bytes(xxh3_128_digest(code) + code)
+    path.write_bytes(_digest(code) + code)

@@ -96,9 +96,12 @@ def _candidate_buffer(typing, kind):
 
 
 @_inlined
-def _clamp(value, low, high):
-    value = value if value > float32(low) else float32(low)
-    return value if value < float32(high) else float32(high)
+def _to_integer(value, low, high, offset):
+    """Rounds and clamps. Clamping the bits takes half the instructions of clamping the float."""
+    rounder = float32(_ROUNDER + offset)
+    zero = _as_bits(rounder)
+    bits = min(max(_as_bits(value + rounder), int32(zero + low)), int32(zero + high))
+    return bits, value - (_as_float(bits) - rounder)
 
 
 @_inlined
@@ -149,20 +152,19 @@ def _to_f32(value):
 
 @_inlined
 def _to_int8(value):
-    shifted = _clamp(value, -128, 127) + float32(_ROUNDER)
-    return _as_bits(shifted), value - (shifted - float32(_ROUNDER))
+    return _to_integer(value, -128, 127, 0)
 
 
 @_inlined
 def _to_int4(value):
-    shifted = _clamp(value, -8, 7) + float32(_ROUNDER + 8)
-    return _as_bits(shifted), value - (shifted - float32(_ROUNDER + 8))
+    return _to_integer(value, -8, 7, 8)
 
 
 @_inlined
 def _to_fp8(value):
     magnitude = abs(value)
-    bits, rounded = _to_small_float(magnitude if magnitude < float32(448) else float32(448), 3, -6)
+    clamped = _as_float(min(_as_bits(magnitude), _as_bits(float32(448))))
+    bits, rounded = _to_small_float(clamped, 3, -6)
     return int32(bits | ((_as_bits(value) >> 24) & 0x80)), magnitude - rounded
 
 
@@ -232,7 +234,7 @@ def _scale_function(dtype: str, scheme: Scheme) -> Callable[..., Any]:
             peak = decode(peaks[lane])
             for k in range(CANDIDATES):
                 error = abs(_to_fp8(peak * inverses[k])[1]) * units[k]
-                whole = int32(error if error < float32(MAX_ERROR) else float32(MAX_ERROR))
+                whole = int32(_as_float(min(_as_bits(error), _as_bits(float32(MAX_ERROR)))))
                 losses[k] += int32(whole * whole)
         best = int32(2**31 - 1)
         for k in range(CANDIDATES):
