@@ -167,6 +167,16 @@ channels:
     messages:
       BattleOpened.v1:
         $ref: '#/components/messages/BattleOpened.v1'
+  erasures:
+    address: tiltyard.erasures
+    description: 'The pseudonyms of forgotten users. Retention: forever.'
+    messages:
+      Erased.v1:
+        $ref: '#/components/messages/Erased.v1'
+      ErasureRequested.v1:
+        $ref: '#/components/messages/ErasureRequested.v1'
+      PseudonymsInherited.v1:
+        $ref: '#/components/messages/PseudonymsInherited.v1'
   tallies:
     address: tiltyard.tallies
     description: 'Each partition''s counts of votes. Retention: compacted.'
@@ -359,6 +369,16 @@ components:
       summary: A shared engine has stopped answering, or answers again.
       payload:
         $ref: ./json/EngineHealthChanged.v1.json
+    Erased.v1:
+      name: tiltyard.Erased.v1
+      summary: The reaper has written a tombstone for each of the user's battles.
+      payload:
+        $ref: ./json/Erased.v1.json
+    ErasureRequested.v1:
+      name: tiltyard.ErasureRequested.v1
+      summary: The text of the user's battles so far is to be forgotten. That of later ones is kept.
+      payload:
+        $ref: ./json/ErasureRequested.v1.json
     Evaluated.v1:
       name: tiltyard.Evaluated.v1
       summary: The evaluation that is the subject has this result. Only its first outcome counts.
@@ -490,6 +510,11 @@ components:
       summary: This request places a hold, which keeps a submission from being retired or torn down.
       payload:
         $ref: ./json/ProtectionRequested.v1.json
+    PseudonymsInherited.v1:
+      name: tiltyard.PseudonymsInherited.v1
+      summary: This installation is a copy, and holds text under the pseudonyms of the subject.
+      payload:
+        $ref: ./json/PseudonymsInherited.v1.json
     QuantizationFailed.v1:
       name: tiltyard.QuantizationFailed.v1
       summary: No artifact could be made. The submission is `failed`.

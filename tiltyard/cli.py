@@ -31,6 +31,7 @@ COMMANDS = {
         ],
         "aliases": ["promote", "rollback", "aliases"],
         "safeguards": ["pause", "resume", "void-votes"],
+        "forget": ["forget"],
     },
     "Operate": {
         "events": ["events"],

@@ -47,6 +47,7 @@ from tiltyard_schemas.events.deploy import (
     HealthChanged,
     Queued,
 )
+from tiltyard_schemas.events.erasures import Erased, ErasureRequested, PseudonymsInherited
 from tiltyard_schemas.events.evaluation import (
     DefaultEvaluated,
     DefaultEvaluationFailed,
@@ -116,6 +117,8 @@ __all__ = [
     "DeploymentRemoved",
     "EngineAllocated",
     "EngineHealthChanged",
+    "Erased",
+    "ErasureRequested",
     "Evaluated",
     "EvaluationAccepted",
     "EvaluationAdvanced",
@@ -145,6 +148,7 @@ __all__ = [
     "Profiled",
     "PromotionRequested",
     "ProtectionRequested",
+    "PseudonymsInherited",
     "QuantizationFailed",
     "Quantized",
     "Queued",

@@ -17,6 +17,7 @@ class Topic(StrEnum):
     CHECKS = "checks"
     BATTLES = "battles"
     CONVERSATIONS = "conversations"
+    ERASURES = "erasures"
     TALLIES = "tallies"
     RATINGS = "ratings"
     RATING_DETAILS = "rating-details"
@@ -35,6 +36,8 @@ class TopicTraits(NamedTuple):
     single_partition: bool = False
     owner: str | None = None
     """This service dead-letters the topic's invalid records, and forwards its misrouted ones."""
+    erasable: bool = False
+    """Each record has a key of its own, and a tombstone erases it before it expires."""
 
 
 TRAITS = {
@@ -49,7 +52,8 @@ TRAITS = {
     ),
     Topic.CHECKS: TopicTraits("Outside checks' figures.", single_partition=True, owner="reaper"),
     Topic.BATTLES: TopicTraits("Votes, without their text.", owner="scorer"),
-    Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires"),
+    Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires", erasable=True),
+    Topic.ERASURES: TopicTraits("The pseudonyms of forgotten users.", single_partition=True),
     Topic.TALLIES: TopicTraits("Each partition's counts of votes.", "compacted"),
     Topic.RATINGS: TopicTraits("Each submission's latest rating.", "compacted"),
     Topic.RATING_DETAILS: TopicTraits(

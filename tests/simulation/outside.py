@@ -108,6 +108,9 @@ class MemoryBus:
             raise BadInputError(f"The {group} is running.", "Stop it first.")
         self.log.offsets[group].update(offsets)
 
+    async def compact(self, topic):
+        """As Kafka before its cleaner has run, it erases nothing."""
+
 
 _OF = {topic: [p for p in Log().records if p.topic is topic] for topic in Topic}
 

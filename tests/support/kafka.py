@@ -41,6 +41,7 @@ TUNING = {
     # As on most managed clusters: code that forgets to create a topic must fail here too.
     "auto.create.topics.enable": "false",
     "log.cleaner.dedupe.buffer.size": 8 << 20,
+    "log.cleaner.backoff.ms": 1000,
     "log.index.size.max.bytes": 256 << 10,
 }
 

@@ -16,6 +16,7 @@ from tiltyard_schemas.api.arena import (
     Revealed,
     Standing,
 )
+from tiltyard_schemas.api.erasures import MAX_USERS, Forgotten
 
 
 class ArenaCalls(Connection):
@@ -29,7 +30,7 @@ class ArenaCalls(Connection):
         """Opens a battle on a message, a conversation or OpenAI's messages.
 
         An operator may name one or both `models`. `among` may name a `ranking_group`, or an
-        `experiment` and a `user`.
+        `experiment`. With a `user`, `forget` can find the text.
         """
         body: dict[str, Any] = among | ({"models": models} if models else {})
         if isinstance(message, str | ChatRequest):
@@ -76,6 +77,13 @@ class ArenaCalls(Connection):
                         "The gateway is too old to export by format or time.", "Upgrade it."
                     )
                 yield pair
+
+    def forget(self, users: str | Sequence[str]) -> list[Forgotten]:
+        """Erases the text of these users' battles. Their votes still count."""
+        every, answers = [users] if isinstance(users, str) else list(users), []
+        for start in range(0, len(every), MAX_USERS):
+            answers += self._call("POST", "/users/forget", {"users": every[start:][:MAX_USERS]})
+        return list(map(Forgotten.model_validate, answers))
 
     def create_experiment(self, name: str, arms: Sequence[str]) -> ExperimentRecord:
         body = {"name": name, "arms": arms}

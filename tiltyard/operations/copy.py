@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import product
@@ -20,7 +21,7 @@ from tiltyard_chassis.runtime.wiring import store_of
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.state.follower import scan
 from tiltyard_chassis.store import Store
-from tiltyard_schemas import Topic
+from tiltyard_schemas import PseudonymsInherited, Topic
 from tiltyard_schemas.events.stages import Role
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import deploy_stage
@@ -73,6 +74,11 @@ async def copy(context: Context, target: Settings, *, adopt: bool, dry_run: bool
                     if each.topic in topics and added == (each.number >= bus.partitions(each.topic))
                 }
                 await _copy_records(context, other, part, rename, counts)
+            if not adopt and Topic.CONVERSATIONS in topics and counts[Topic.CONVERSATIONS]:
+                # A pseudonym depends on the name, and the copied text must still be found.
+                await replace(context, bus=other).publish(
+                    context.installation, PseudonymsInherited()
+                )
     return Copied(name, counts, len(folders), missing)
 
 

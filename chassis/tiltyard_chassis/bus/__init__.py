@@ -31,6 +31,11 @@ class Outgoing(NamedTuple):
     timestamp: datetime
 
 
+def tombstone(partition: Partition, key: bytes, now: datetime) -> Outgoing:
+    """In an erasable topic, a record with no value stands for the erasure of its key."""
+    return Outgoing(partition, key, b"", now)
+
+
 class Message(NamedTuple):
     partition: Partition
     offset: int
@@ -93,6 +98,10 @@ class Bus(Protocol):
 
     async def rewind(self, group: str, offsets: Mapping[Partition, int]) -> None:
         """Sets a group's offsets. It fails while the group has a member."""
+
+    async def compact(self, topic: Topic) -> None:
+        """Erases the records that have tombstones. The embedded log does so before it returns.
+        Kafka takes `erasure_lag_seconds`, and then needs another call, so repeat it forever."""
 
 
 def partitions_of(bus: Bus, topics: Iterable[Topic]) -> list[Partition]:

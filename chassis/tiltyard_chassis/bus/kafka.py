@@ -19,6 +19,7 @@ from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitio
 from tiltyard_chassis.bus import Message, Outgoing, Partition
 from tiltyard_chassis.bus.content_modes import STRUCTURED_HEADERS, structured
 from tiltyard_chassis.bus.kafka_access import client_options, translate_errors
+from tiltyard_chassis.bus.kafka_compaction import Compaction
 from tiltyard_chassis.bus.kafka_cutover import read_naming, record_cutover
 from tiltyard_chassis.bus.kafka_topics import admin_client, ensure_topics, repair_retention
 from tiltyard_chassis.errors import BadInputError, PermanentError
@@ -42,6 +43,7 @@ class KafkaBus:
         self._offsets = offsets
         self._counts = {t: 1 if TRAITS[t].single_partition else n for t, n in counts.items()}
         self._cutover: dict[Partition, float] = dict.fromkeys(self._all(Topic), inf)
+        self._compaction = Compaction(self, settings)
 
     async def adopt_cutover(self, *, record: bool) -> None:
         naming = await read_naming(self)
@@ -71,7 +73,7 @@ class KafkaBus:
             sent = [
                 await self._producer.send(
                     self._prefix + partition.topic,
-                    value,
+                    None if not value and TRAITS[partition.topic].erasable else value,
                     key,
                     partition.number,
                     round(timestamp.timestamp() * 1000),
@@ -148,6 +150,9 @@ class KafkaBus:
                     await consumer.commit(wanted)
                 except errors.CommitFailedError:
                     raise BadInputError(f"The {group} is running.", "Stop it first.") from None
+
+    async def compact(self, topic: Topic) -> None:
+        await self._compaction.assist(topic)
 
     def _to_kafka(self, partition: Partition) -> TopicPartition:
         return TopicPartition(self._prefix + partition.topic, partition.number)

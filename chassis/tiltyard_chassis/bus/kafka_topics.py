@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from math import inf
 from typing import NamedTuple
 
 import structlog
@@ -17,6 +18,9 @@ from tiltyard_schemas.topics import TRAITS, Topic
 
 _OPTIONAL = ("segment.ms", "min.insync.replicas")
 """Serverless brokers set these themselves, and refuse a topic that names them."""
+_LAG = "max.compaction.lag.ms"
+_ERASING = ("cleanup.policy", _LAG)
+"""With these a tombstone erases its records in time. Release 0.1.0 set neither."""
 _TOPIC_OVERRIDE = 1
 """A described value has this source if it was set on the topic itself."""
 
@@ -45,11 +49,14 @@ def topic_config(topic: Topic, settings: Settings) -> dict[str, str]:
             retention_ms = round(settings.retention_periods[topic].total_seconds() * 1000)
             # Only a closed segment is deleted, so on a quiet topic one must close in time.
             segment = max(retention_ms // 10, 60_000)
-            return {
+            config = {
                 "cleanup.policy": "delete",
                 "retention.ms": f"{retention_ms}",
                 "segment.ms": f"{segment}",
             }
+            lag = round(settings.erasure_lag_seconds * 1000)
+            erasing = {"cleanup.policy": "compact,delete", _LAG: f"{lag}"}
+            return config | erasing if TRAITS[topic].erasable else config
 
 
 async def ensure_topics(
@@ -85,7 +92,7 @@ async def _create(
         3, len((await admin.describe_cluster())["brokers"])
     )
     in_sync = {"min.insync.replicas": "2" if replicas > 2 else "1"}
-    for left_out in ((), _OPTIONAL[:1], _OPTIONAL[1:], _OPTIONAL):
+    for left_out in ((), _OPTIONAL[:1], _OPTIONAL[1:], _OPTIONAL, (*_OPTIONAL, _LAG)):
         response = await admin.create_topics(
             [
                 NewTopic(
@@ -132,10 +139,21 @@ async def retention_risks(admin: AIOKafkaAdminClient, settings: Settings) -> lis
         for *_, name, entries in response.resources:
             needed = topic_config(topics[name], settings)
             actual = {key: value for key, value, *_ in entries if key not in _OPTIONAL}
+            if actual.get("cleanup.policy", "").replace(" ", "") == "delete,compact":
+                actual["cleanup.policy"] = "compact,delete"
             own = {key: value for key, value, _, source, *_ in entries if source == _TOPIC_OVERRIDE}
             if wrong := {k: actual[k] for k, v in needed.items() if actual.get(k, v) != v}:
                 risks.append(RetentionRisk(topics[name], wrong, own))
     return risks
+
+
+async def retention_of(admin: AIOKafkaAdminClient, topic: Topic, settings: Settings) -> float:
+    """Returns the seconds for which the topic keeps records. Its own setting wins over ours."""
+    seconds = settings.retention_periods[topic].total_seconds()
+    for risk in await retention_risks(admin, settings):
+        if risk.topic is topic and "retention.ms" in risk.wrong:
+            seconds = int(risk.wrong["retention.ms"]) / 1000
+    return seconds if seconds >= 0 else inf
 
 
 def retention_error(risks: list[RetentionRisk], settings: Settings) -> PermanentError:
@@ -145,26 +163,36 @@ def retention_error(risks: list[RetentionRisk], settings: Settings) -> Permanent
         causes += [
             f"The topic {name} has {k}={v}; set it to {needed[k]}." for k, v in wrong.items()
         ]
-        changes = ",".join(f"{key}={needed[key]}" for key in wrong)
+        listed = {key: f"[{value}]" if "," in value else value for key, value in needed.items()}
+        changes = ",".join(f"{key}={listed[key]}" for key in wrong)
         commands.append(f"kafka-configs.sh --alter --topic {name} --add-config {changes}")
     return PermanentError(" ".join(causes), f"Run, with --bootstrap-server: {'; '.join(commands)}")
 
 
 async def repair_retention(admin: AIOKafkaAdminClient, settings: Settings) -> None:
-    """A topic that a producer made the broker create would expire what must be kept."""
+    """A topic that a producer made the broker create would expire what must be kept, and one from
+    release 0.1.0 would not erase what must be forgotten. How long text is kept is left alone."""
     refused = []
     for risk in await retention_risks(admin, settings):
-        if (kind := TRAITS[risk.topic].retention) == "expires":
+        traits, wrong = TRAITS[risk.topic], risk.wrong
+        if (kind := traits.retention) == "expires":
+            wrong = {
+                key: value for key, value in wrong.items() if traits.erasable and key in _ERASING
+            }
+        if not wrong:
             continue
         name, needed = settings.topic_prefix + risk.topic, topic_config(risk.topic, settings)
         # This call replaces all of a topic's own settings.
-        configs = risk.overrides | {key: needed[key] for key in risk.wrong}
+        configs = risk.overrides | {key: needed[key] for key in wrong}
         (response,) = await admin.alter_configs(
             [ConfigResource(ConfigResourceType.TOPIC, name, configs)]
         )
         if not response.resources[0][0]:
-            log.warning(f"Repaired the retention of {name}, which had {risk.wrong}.")
+            log.warning(f"Repaired the retention of {name}, which had {wrong}.")
         elif kind == "forever":
             refused.append(risk)
+        elif traits.erasable:
+            error = retention_error([risk._replace(wrong=wrong)], settings)
+            log.warning(f"Kafka will not erase forgotten users' text in time. {error}")
     if refused:
         raise retention_error(refused, settings)

@@ -71,6 +71,9 @@ class SqliteBus:
                 raise BadInputError(f"The {group} is running.", "Stop it first.")
             await self._commit(group, offsets)
 
+    async def compact(self, topic: Topic) -> None:
+        await self._write(partial(self._writing.erase, topic))
+
     async def enforce_retention(self, now: datetime, periods: Mapping[Topic, timedelta]) -> None:
         """Compacts and expires the topics that are not kept forever."""
         for topic, traits in TRAITS.items():

@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -130,15 +130,37 @@ class SqliteLog:
 
     def expire(self, before: Mapping[Topic, datetime]) -> None:
         """Deletes each topic's records before its time, and erases them from the log's files."""
+        self._delete_for_good(lambda: sum(self._delete_before(*each) for each in before.items()))
+
+    def erase(self, topic: Topic) -> None:
+        """Erases tombstones, and the earlier records of their keys, from the log's files."""
+        # This is read first, since writers would else wait while the whole topic is searched.
+        with self._translate_errors():
+            rows = self._db.execute(
+                "SELECT r.partition, r.offset FROM records r JOIN (SELECT partition, key, "
+                "max(offset) AS last FROM records WHERE topic = :topic AND length(value) = 0 "
+                "GROUP BY partition, key) t USING (partition, key) "
+                "WHERE r.topic = :topic AND r.offset <= t.last",
+                {"topic": topic},
+            ).fetchall()
+        delete = f"DELETE FROM records WHERE topic = '{topic}' AND partition = ? AND offset = ?"
+        if not self._delete_for_good(lambda: self._db.executemany(delete, rows).rowcount):
+            raise TransientError(
+                f"A long read keeps erased text in the write-ahead log of {self._path}.",
+                "Close any other program that has it open.",
+            )
+
+    def _delete_for_good(self, delete: Callable[[], int]) -> bool:
+        """Returns whether the write-ahead log, which holds copies, could be emptied too."""
         with self._transaction():
-            deleted = sum(self._delete_before(*each) for each in before.items())
             self._db.execute("CREATE TABLE IF NOT EXISTS vacuums_due (since REAL NOT NULL)")
-            if deleted:
+            if delete() > 0:
                 self._db.execute("INSERT INTO vacuums_due VALUES (?)", (time.time(),))
         try:
             self._vacuum_if_due()
         finally:
-            self._empty_write_ahead_log()
+            emptied = self._empty_write_ahead_log()
+        return emptied
 
     def _delete_before(self, topic: Topic, before: datetime) -> int:
         # Every start expires, and without an index it would read all of the topic's text.
@@ -163,12 +185,13 @@ class SqliteLog:
                 self._db.execute("VACUUM")
                 self._db.execute("DELETE FROM vacuums_due WHERE since <= ?", (last,))
 
-    def _empty_write_ahead_log(self) -> None:
+    def _empty_write_ahead_log(self) -> bool:
         """Writers wait meanwhile, so if a long read is in the way it is left to the next pass."""
         with self._translate_errors():
             self._db.execute(f"PRAGMA busy_timeout = {CHECKPOINT_SECONDS * 1000}")
             try:
-                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                ((busy, *_),) = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                return not busy
             finally:
                 self._db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
 

@@ -1,11 +1,13 @@
 """A controller is a reconcile loop, which makes what exists match what is wanted."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 
 import structlog
 
 from tiltyard_chassis.errors import TiltyardError, TransientError
 from tiltyard_chassis.runtime.context import Context
+from tiltyard_chassis.state.view import ChangeFeed
 from tiltyard_chassis.telemetry.metrics import ALERTS
 
 SETTLE_SECONDS = 0.05
@@ -14,11 +16,18 @@ SETTLE_SECONDS = 0.05
 log = structlog.get_logger()
 
 
-async def control(context: Context, reconcile: Callable[[], Awaitable[float | None]]) -> None:
+async def control(
+    context: Context,
+    reconcile: Callable[[], Awaitable[float | None]],
+    feed: ChangeFeed | None = None,
+) -> None:
     """Calls `reconcile` at start, after events, and every `sweep_seconds`, or after the seconds
-    that it returns if that is sooner. An error that repeats is reported once."""
+    that it returns if that is sooner. An error that repeats is reported once.
+
+    The events are those of the view, unless a `feed` is given.
+    """
     sweep, reported = context.settings.sweep_seconds, None
-    with context.view.changes() as changes:
+    with nullcontext(feed) if feed else context.view.changes() as changes:
         while True:
             try:
                 again = await reconcile()

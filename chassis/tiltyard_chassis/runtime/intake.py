@@ -12,6 +12,7 @@ from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.telemetry.metrics import DEAD_LETTERS
 from tiltyard_schemas.envelope import Event, NewerEventError, Payload, UnreadableError, decode
 from tiltyard_schemas.events.operations import DeadLettered
+from tiltyard_schemas.topics import TRAITS
 
 T = TypeVar("T")
 
@@ -115,6 +116,9 @@ def _letter(context: Context, group: Sequence[Refused], quoted: int) -> Event[De
     for offset in (each.offset for each, _ in group[1:]):
         first = runs.pop()[0] if runs and runs[-1][1] == offset - 1 else offset
         runs.append((first, offset))
+    if TRAITS[message.topic].retention == "expires":
+        # Dead letters are kept forever, and users' text must not be.
+        quoted = 0
     letter = DeadLettered(
         reason=error.reason,
         origin_topic=message.topic,

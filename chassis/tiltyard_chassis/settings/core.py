@@ -84,6 +84,9 @@ class BusSettings(Section):
     conversation_retention_days: float = Field(30, gt=0)
     """How long the text of battles is kept. On Kafka it applies when the topic is created, and
     `tiltyard doctor` reports a difference."""
+    erasure_lag_seconds: float = Field(12 * 3600, ge=1)
+    """The `max.compaction.lag.ms` of `conversations`. Kafka rewrites that topic this often, and
+    erases a [forgotten user's text](security.md#forgetting-a-user) within 1.25 times this."""
     evaluation_retention_days: float = Field(30, gt=0)
     """How long evaluations' conversations, replies and verdicts are kept. Their results stay."""
     progress_retention_days: float = Field(30, gt=0)

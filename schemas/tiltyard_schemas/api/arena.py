@@ -30,7 +30,8 @@ class BattleRequest(Strict):
     experiment: SubmissionId | None = None
     """A running experiment whose arms are to be paired."""
     user: Name | None = None
-    """With `experiment`: this user's arm is one of the two."""
+    """The text is kept under this user's pseudonym, so that it can be forgotten. With
+    `experiment`, this user's arm is one of the two."""
 
     @model_validator(mode="after")
     def _unambiguous(self) -> Self:

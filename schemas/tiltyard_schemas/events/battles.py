@@ -56,3 +56,7 @@ class BattleOpened(Payload, topic=Topic.CONVERSATIONS):
     """Absent for a pairing, and where the operator has switched off the storing of text."""
     votes_from: int = Field(0, ge=0)
     """No vote on this battle is before this offset, in its partition of `battles`."""
+    pseudonym: str | None = None
+    """It stands for the user whose text this is, so that the text can be forgotten."""
+    erasures_seen: int = Field(0, ge=0)
+    """How often that user had been forgotten when the battle began."""

@@ -28,7 +28,8 @@ class DeadLettered(Payload, topic=Topic.DEAD_LETTERS):
     key_base64: str | None = None
     value_base64: str
     truncated: bool = False
-    """Whether the record was too long to quote whole. The original is still in its topic."""
+    """Whether the record is not quoted whole, since it is long, or holds text that must expire.
+    The original is in its topic."""
     also: tuple[tuple[int, int], ...] = ()
     """In a flood: the first and last offset of each further run of records that were refused in
     the same partition. They get no letter of their own."""

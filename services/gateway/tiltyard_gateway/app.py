@@ -21,6 +21,7 @@ from tiltyard_gateway.routes import (
     chat,
     checks,
     control,
+    erasures,
     evaluations,
     openai,
     operations,
@@ -41,6 +42,7 @@ _ROUTE_MODULES = (
     arena,
     evaluations,
     checks,
+    erasures,
     console_routes,
 )
 

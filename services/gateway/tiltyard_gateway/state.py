@@ -7,6 +7,7 @@ from functools import partial
 from tiltyard_chassis.bus import Partition
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.runtime.tasks import in_background
+from tiltyard_chassis.state.erasures import Erasures
 from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_gateway.admission import Admission
 from tiltyard_gateway.arena.battles import FOLLOWED, Battles
@@ -25,7 +26,8 @@ class GatewayState:
         self.evaluations = EvaluationDesk(context)
         self.history = History(context.bus, context.view.snapshot)
         self.details = RatingDetails(context.bus)
-        self.battles = Battles(context, self.details, ends)
+        self.erasures = Erasures(context.bus)
+        self.battles = Battles(context, self.details, self.erasures, ends)
         self.leaderboard = Leaderboard(context.view, self.details)
         self.closing = False
         """Setting this tells open streams to end."""
@@ -45,7 +47,12 @@ class GatewayState:
 async def open_gateway_state(context: Context) -> AsyncIterator[GatewayState]:
     ends = await context.retry_forever(partial(context.bus.end_offsets, FOLLOWED))
     gateway = GatewayState(context, ends)
-    followers = (gateway.history.run, gateway.details.run, *gateway.battles.followers)
+    followers = (
+        gateway.history.run,
+        gateway.details.run,
+        gateway.erasures.run,
+        *gateway.battles.followers,
+    )
     with context.view.watching(gateway.leaderboard.touch):
         async with in_background(gateway.evaluations.registry.run(), *(run() for run in followers)):
             yield gateway

@@ -83,3 +83,14 @@ async def test_a_start_does_not_read_the_letters_that_the_snapshot_covers(models
             assert Topic.CONTROL in read
             assert Topic.DEAD_LETTERS not in read
             assert (await refused_record(later.context, "control-0-20"))[1] == b"junk"
+
+
+@virtual
+async def test_a_letter_is_kept_forever_so_it_quotes_no_text_that_must_expire(models):
+    async with open_world(models) as world, world.gateway() as http:
+        request = cloud_event("EvaluationRequested", "e", conversations=["My name is Ann."])
+        write(world, http, Partition(Topic.EVALUATION_REQUESTS, 0), [request])
+        await world.until(lambda: world.of_type(DeadLettered), 30)
+        (letter,) = world.of_type(DeadLettered)
+        assert (letter.data.value_base64, "Ann" in letter.data.reason) == ("", False)
+        assert (await refused_record(http.context, letter.id))[1] == request.encode()

@@ -42,7 +42,7 @@ LEAST_ROLE = {
             "POST /aliases/{name}/rollback",
             "DELETE /aliases/{name}",
         ),
-        *("POST /pause", "POST /resume", "POST /votes/void"),
+        *("POST /pause", "POST /resume", "POST /votes/void", "POST /users/forget"),
         *("POST /experiments", "POST /experiments/{name}/{step}"),
     ],
 }

@@ -9,6 +9,7 @@ from tests.simulation.world import open_world
 from tests.support.chat_fixture import StubEngine, open_chat_fixture
 from tests.support.virtual import TOKENS, bearer, ok, refused, submit, virtual
 from tiltyard.commands import arena
+from tiltyard_chassis.state.erasures import Erasures
 from tiltyard_gateway.arena.preferences import preferences
 from tiltyard_schemas import BattleJudged, BattleOpened, SubmissionCreated
 from tiltyard_schemas.api.arena import Preference
@@ -26,7 +27,9 @@ async def test_an_export_holds_far_less_than_its_text(tmp_path, monkeypatch):
         await context.publish_all([*events, events[0], context.event("unjudged", opened)])
         tracemalloc.start()
         try:
-            pairs = preferences(context, context.view.state.get("a"), simulated=False)
+            pairs = preferences(
+                context, Erasures(context.bus), context.view.state.get("a"), simulated=False
+            )
             chosen = [pair.chosen async for pair in pairs]
             peak = tracemalloc.get_traced_memory()[1]
         finally:
@@ -120,7 +123,9 @@ async def test_a_battle_that_stored_no_prompt_is_rendered_again_but_never_as_a_r
 
     async def prompts(name, form):
         context = chat_fixture.context
-        pairs = preferences(context, context.view.state.get(name), simulated=False, form=form)
+        pairs = preferences(
+            context, Erasures(context.bus), context.view.state.get(name), simulated=False, form=form
+        )
         return [pair.prompt async for pair in pairs]
 
     assert await prompts("a", "text") == ["<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"]

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from tiltyard_chassis.bus import Partition
 from tiltyard_chassis.prompting.conversation import Conversation, messages_of
+from tiltyard_chassis.pseudonyms import pseudonym
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.runtime.tasks import task_group
+from tiltyard_chassis.state.erasures import Erasures
 from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_gateway.arena.entrants import draw_pair
 from tiltyard_gateway.arena.first_votes import FirstVotes
@@ -26,17 +29,28 @@ _MAX_TEXT_BYTES = 900_000
 
 class Battles:
     def __init__(
-        self, context: Context, details: RatingDetails, ends: Mapping[Partition, int]
+        self,
+        context: Context,
+        details: RatingDetails,
+        erasures: Erasures,
+        ends: Mapping[Partition, int],
     ) -> None:
         """`ends` are those of the `FOLLOWED` topics, from which the `followers` read."""
-        self._context, self._chat = context, context.chat
+        self._context, self._chat, self._erasures = context, context.chat, erasures
         votes, battles = ({p: at for p, at in ends.items() if p.topic is t} for t in FOLLOWED)
         self.first_votes, self.caps = FirstVotes(context.bus, votes), VoteCaps(context)
         self._opened = OpenedBattles(context, battles)
         self.followers = (self.first_votes.run, self.caps.run, self._opened.run)
         self.pair = partial(draw_pair, context, details)
 
-    async def open(self, pair: tuple[str, str], conversation: ChatRequest | Conversation) -> Battle:
+    async def open(
+        self,
+        pair: tuple[str, str],
+        conversation: ChatRequest | Conversation,
+        user: str | None = None,
+    ) -> Battle:
+        name = pseudonym(self._context.installation, user) if user else None
+        seen = await self._erasures_of(name)
         async with task_group() as tasks:
             first, second = (tasks.create_task(self._reply(each, conversation)) for each in pair)
         (reply_a, input_a), (reply_b, input_b) = first.result(), second.result()
@@ -46,14 +60,22 @@ class Battles:
             wanted.append(text)
         fitting = (e for e in wanted if len(e.model_dump_json().encode()) < _MAX_TEXT_BYTES)
         kept = next(fitting, None) if self._context.settings.store_conversations else None
-        battle_id = (await self.announce(pair, kept)).battle_id
-        return Battle(battle_id=battle_id, reply_a=reply_a, reply_b=reply_b)
+        if kept and await self._erasures_of(name) == seen:
+            announced = await self.announce(pair, text=kept, pseudonym=name, erasures_seen=seen)
+        else:
+            announced = await self.announce(pair)
+        return Battle(battle_id=announced.battle_id, reply_a=reply_a, reply_b=reply_b)
 
-    async def announce(self, pair: tuple[str, str], text: BattleText | None = None) -> Pairing:
-        """Gives the pair an id that any replica takes a vote on."""
+    async def _erasures_of(self, name: str | None) -> int:
+        if name:
+            await self._erasures.catch_up()
+        return self._erasures.requests(name)
+
+    async def announce(self, pair: tuple[str, str], **kept: Any) -> Pairing:
+        """Gives the pair an id that any replica takes a vote on. `kept` has the event's text."""
         (a, b), battle_id = pair, await self._opened.new_id()
         start = self.first_votes.earliest_offset(battle_id)
-        opened = BattleOpened(model_a=a, model_b=b, text=text, votes_from=start)
+        opened = BattleOpened(model_a=a, model_b=b, votes_from=start, **kept)
         await self._context.publish(battle_id, opened)
         return Pairing(battle_id=battle_id, model_a=a, model_b=b)
 

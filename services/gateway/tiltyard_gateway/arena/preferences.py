@@ -16,6 +16,7 @@ from typing import cast
 from tiltyard_chassis.bus import Bus, Message, Partition
 from tiltyard_chassis.prompting.conversation import messages_of, parts_of
 from tiltyard_chassis.runtime.context import Context
+from tiltyard_chassis.state.erasures import Erasures
 from tiltyard_chassis.state.follower import event_at_home, scan, subject_of
 from tiltyard_gateway.arena.battle_inputs import rebuilt_input
 from tiltyard_gateway.arena.first_votes import vote_in
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 async def preferences(
     context: Context,
+    erasures: Erasures,
     among: Submission | Callable[[Submission], bool],
     *,
     simulated: bool,
@@ -38,6 +40,7 @@ async def preferences(
     since: datetime | None = None,
 ) -> AsyncGenerator[Preference]:
     """Yields a pair for each battle's first vote, unless it is a tie, voided, or has no text.
+    The text of a user who is forgotten meanwhile is left out from then on.
 
     `among` is the submission whose battles are wanted, or a test that picks several.
     """
@@ -53,12 +56,15 @@ async def preferences(
         if not table.total_changes:
             return
         await _add_votes(context, table, simulated, since)
+        await erasures.catch_up()
         async with aclosing(_records(bus, ends, quoted_id)) as records:
             async for battle_id, message in records:
                 query = "SELECT vote, time FROM battles WHERE id = ? AND vote != ''"
                 found = table.execute(query, [battle_id]).fetchone()
                 event = event_at_home(bus, message) if found else None
                 if not (event and isinstance(event.data, BattleOpened)):
+                    continue
+                if erasures.forgets(event.data.pseudonym, event.data.erasures_seen):
                     continue
                 table.execute("DELETE FROM battles WHERE id = ?", [battle_id])
                 vote = BattleJudged.model_validate_json(found[0])

@@ -36,7 +36,7 @@ async def ask(request: Request, caller: Voter, gateway: GatewayDep) -> Response:
     before, message = conversation_in(form), form.get("message", "")
     asked = with_message(before, before.user_name, message)
     try:
-        battle = await gateway.battles.open(gateway.battles.pair(), asked)
+        battle = await gateway.battles.open(gateway.battles.pair(), asked, caller.name)
     except TiltyardError as error:
         return _arena(request, caller, before, problem=error, unsent=message)
     return _arena(request, caller, asked, battle=battle)

@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict
 
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.prompting.conversation import Conversation
-from tiltyard_chassis.runtime.context import Context
 from tiltyard_gateway.arena import experiments
 from tiltyard_gateway.arena.leaderboard import LeaderboardQuery
 from tiltyard_gateway.arena.pairing import assigned_arm
@@ -19,6 +18,7 @@ from tiltyard_gateway.http.auth import Operator, Submitter, Voter
 from tiltyard_gateway.http.disconnects import while_connected
 from tiltyard_gateway.routes.dependencies import ContextDep, CurrentDep, GatewayDep, find
 from tiltyard_gateway.routes.openai_requests import ChatCompletionRequest
+from tiltyard_gateway.state import GatewayState
 from tiltyard_schemas.api.arena import (
     Battle,
     BattleRequest,
@@ -50,7 +50,7 @@ async def open_battle(
     conversation = body.conversation or _conversation_of(body.messages)
     pair = gateway.battles.pair(body.ranking_group, body.experiment, body.user, body.models)
     async with while_connected(request):
-        return await gateway.battles.open(pair, conversation)
+        return await gateway.battles.open(pair, conversation, body.user)
 
 
 def _conversation_of(messages: object) -> Conversation:
@@ -113,34 +113,44 @@ class ExportQuery(BaseModel):
 
 @router.get("/submissions/{name}/preferences", response_class=StreamingResponse)
 async def get_preferences(
-    name: str, query: Annotated[ExportQuery, Query()], caller: Submitter, context: CurrentDep
+    name: str,
+    query: Annotated[ExportQuery, Query()],
+    caller: Submitter,
+    context: CurrentDep,
+    gateway: GatewayDep,
 ) -> Response:
     """Exports JSON Lines of `prompt`, `chosen` and `rejected`, with their models and time."""
     caller.must_own(submission := find(context, name))
-    return _export(context, submission, query, f"{submission.id}-preferences.jsonl")
+    return _export(gateway, submission, query, f"{submission.id}-preferences.jsonl")
 
 
 @router.get("/preferences", response_class=StreamingResponse)
 async def get_all_preferences(
-    query: Annotated[ExportQuery, Query()], caller: Submitter, context: CurrentDep
+    query: Annotated[ExportQuery, Query()],
+    caller: Submitter,
+    context: CurrentDep,
+    gateway: GatewayDep,
 ) -> Response:
     """Exports each battle of the caller's submissions once. An operator gets every battle."""
-    return _export(context, caller.owns, query, "preferences.jsonl")
+    return _export(gateway, caller.owns, query, "preferences.jsonl")
 
 
 def _export(
-    context: Context,
+    gateway: GatewayState,
     among: Submission | Callable[[Submission], bool],
     query: ExportQuery,
     file_name: str,
 ) -> Response:
+    context = gateway.context
     try:
         since = None if query.since is None else read_time(query.since, context.clock.now())
     except ValueError:
         raise BadInputError(
             "`since` is not a time.", "Give one such as 2026-03-01T12:00Z, or an age, such as 7d."
         ) from None
-    export = preferences(context, among, simulated=query.simulated, form=query.format, since=since)
+    export = preferences(
+        context, gateway.erasures, among, simulated=query.simulated, form=query.format, since=since
+    )
 
     async def lines() -> AsyncIterator[str]:
         chunk = ""
