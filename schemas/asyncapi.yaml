@@ -23,12 +23,17 @@ channels:
         $ref: '#/components/messages/Quantized.v1'
   deployed:
     address: tiltyard.deployed
-    description: 'How deploying ended, for each role. Retention: forever.'
+    description: 'How deploying ended, for each role, and the fidelity stage''s reference. Retention:
+      forever.'
     messages:
       Deployed.v1:
         $ref: '#/components/messages/Deployed.v1'
       DeploymentFailed.v1:
         $ref: '#/components/messages/DeploymentFailed.v1'
+      ReferenceComputed.v1:
+        $ref: '#/components/messages/ReferenceComputed.v1'
+      ReferenceFailed.v1:
+        $ref: '#/components/messages/ReferenceFailed.v1'
   stress-checked:
     address: tiltyard.stress-checked
     description: 'How the stress check ended. Retention: forever.'
@@ -49,6 +54,10 @@ channels:
         $ref: '#/components/messages/DefaultEvaluationFailed.v1'
       DeploymentRemoved.v1:
         $ref: '#/components/messages/DeploymentRemoved.v1'
+      FidelityFailed.v1:
+        $ref: '#/components/messages/FidelityFailed.v1'
+      FidelityMeasured.v1:
+        $ref: '#/components/messages/FidelityMeasured.v1'
       HealthChanged.v1:
         $ref: '#/components/messages/HealthChanged.v1'
       ProfileFailed.v1:
@@ -449,6 +458,16 @@ components:
       summary: These are the votes between an experiment's arms while it ran, in one partition.
       payload:
         $ref: ./json/ExperimentTallied.v1.json
+    FidelityFailed.v1:
+      name: tiltyard.FidelityFailed.v1
+      summary: The engine could not be compared with the reference. The status stays as it is.
+      payload:
+        $ref: ./json/FidelityFailed.v1.json
+    FidelityMeasured.v1:
+      name: tiltyard.FidelityMeasured.v1
+      summary: The engine was compared with the reference, unless `reason` says why it cannot be.
+      payload:
+        $ref: ./json/FidelityMeasured.v1.json
     GroupCombined.v1:
       name: tiltyard.GroupCombined.v1
       summary: These are a ranking group's combined ratings, under the subject `group:NAME`.
@@ -560,6 +579,16 @@ components:
       summary: A refused record was sent to its topic again. The subject is the dead letter's id.
       payload:
         $ref: ./json/Redriven.v1.json
+    ReferenceComputed.v1:
+      name: tiltyard.ReferenceComputed.v1
+      summary: The original's predictions are in the store, unless `reason` says why they cannot be made.
+      payload:
+        $ref: ./json/ReferenceComputed.v1.json
+    ReferenceFailed.v1:
+      name: tiltyard.ReferenceFailed.v1
+      summary: The original could not be run. The status stays as it is.
+      payload:
+        $ref: ./json/ReferenceFailed.v1.json
     ReleaseRequested.v1:
       name: tiltyard.ReleaseRequested.v1
       summary: This request removes an operator's hold.

@@ -125,6 +125,10 @@ def figure_lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
             "Profile",
             headline(record.performance) + (f" Reused from {source}." if source else ""),
         )
+    if record.fidelity:
+        yield "Fidelity", str(record.fidelity)
+    elif record.artifact and record.spec.chats and record.stress and record.settled:
+        yield "Fidelity", f"none. {record.fidelity_reason}"
     if safety := record.safety:
         yield "Safety", f"{safety.shown}, from {safety.samples:,} replies judged by {safety.judge}"
     if judged := record.evaluation:

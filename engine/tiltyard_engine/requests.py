@@ -70,6 +70,7 @@ class CompletionBody(RequestBody):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
     return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptionsBody = StreamOptionsBody()
@@ -94,4 +95,6 @@ class CompletionBody(RequestBody):
             raise ValueError("n must be 1 at temperature 0")
         if self.min_tokens > self.max_tokens:
             raise ValueError("min_tokens must not exceed max_tokens")
+        if self.stream and self.prompt_logprobs:
+            raise ValueError("prompt_logprobs are not available in a stream")
         return self

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tiltyard_engine.generation.choices import TokenDelta
-from tiltyard_engine.generation.sampling import log_softmax
+from tiltyard_engine.generation.sampling import Ranked, log_softmax
 from tiltyard_engine.models.base import Floats
 from tiltyard_engine.models.loading import ServedModel
 from tiltyard_engine.requests import CompletionBody
@@ -41,6 +41,16 @@ def choice(
         "logprobs": logprobs,
         "finish_reason": deltas[-1].finish_reason,
     }
+
+
+def prompt_logprobs(positions: Sequence[Ranked], served: ServedModel) -> list[Any]:
+    """The prompt's first token has none, since nothing predicts it."""
+
+    def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
+        text = served.tokenizer.decode([token], skip_special_tokens=False)
+        return {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+    return [None, *({t: entry(t, *found) for t, found in each.items()} for each in positions)]
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

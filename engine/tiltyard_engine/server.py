@@ -18,6 +18,7 @@ from tiltyard_engine.adapters import AdapterRegistry
 from tiltyard_engine.errors import RequestError
 from tiltyard_engine.generation import steps
 from tiltyard_engine.generation.choices import TokenDelta
+from tiltyard_engine.generation.sampling import Ranked
 from tiltyard_engine.generation.scheduler import Scheduler
 from tiltyard_engine.models.base import Adapter
 from tiltyard_engine.models.loading import ServedModel
@@ -113,7 +114,8 @@ class EngineApi:
         body, served = await _read(request, CompletionBody), self._served
         head, adapter = self._head("cmpl", "text_completion", body), await self._adapter(body)
         prompt = self._tokens(body.prompt, body, max_tokens=body.max_tokens)
-        begin = partial(steps.complete, served, adapter, prompt, body)
+        scored: list[Ranked] = []
+        begin = partial(steps.complete, served, adapter, prompt, body, scored)
         with self._scheduler.run(begin, body.n, body.priority) as emitted:
             if body.stream:
                 return await self._stream(request, head, body, len(prompt), emitted)
@@ -121,10 +123,12 @@ class EngineApi:
             async for deltas in emitted:
                 for delta in deltas:
                     choices[delta.index].append(delta)
+        asked = body.prompt_logprobs is not None
+        shared = {"prompt_logprobs": responses.prompt_logprobs(scored, served) if asked else None}
         return web.json_response(
             {
                 **head,
-                "choices": [responses.choice(each, body, served) for each in choices],
+                "choices": [responses.choice(each, body, served) | shared for each in choices],
                 "usage": responses.usage(len(prompt), sum(map(len, choices))),
             }
         )

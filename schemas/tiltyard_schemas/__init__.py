@@ -61,6 +61,13 @@ from tiltyard_schemas.events.evaluation import (
     JudgedRating,
 )
 from tiltyard_schemas.events.evaluation_requests import ConversationsAdded, EvaluationRequested
+from tiltyard_schemas.events.fidelity import (
+    Fidelity,
+    FidelityFailed,
+    FidelityMeasured,
+    ReferenceComputed,
+    ReferenceFailed,
+)
 from tiltyard_schemas.events.judged import GroupCombined
 from tiltyard_schemas.events.operations import DeadLettered, Logged, Redriven
 from tiltyard_schemas.events.quantize import (
@@ -132,6 +139,9 @@ __all__ = [
     "ExperimentEnded",
     "ExperimentFrozen",
     "ExperimentStarted",
+    "Fidelity",
+    "FidelityFailed",
+    "FidelityMeasured",
     "Formatter",
     "GenerationParams",
     "GroupCombined",
@@ -157,6 +167,8 @@ __all__ = [
     "RecordChanged",
     "RedeployRequested",
     "Redriven",
+    "ReferenceComputed",
+    "ReferenceFailed",
     "ReleaseRequested",
     "ReplyGiven",
     "RequestObserved",

@@ -8,6 +8,12 @@ from tiltyard_schemas.envelope import Payload
 from tiltyard_schemas.events.control import RerunRequested
 from tiltyard_schemas.events.deploy import Deployed, DeploymentFailed
 from tiltyard_schemas.events.evaluation import DefaultEvaluated, DefaultEvaluationFailed
+from tiltyard_schemas.events.fidelity import (
+    FidelityFailed,
+    FidelityMeasured,
+    ReferenceComputed,
+    ReferenceFailed,
+)
 from tiltyard_schemas.events.quantize import QuantizationFailed, Quantized, ShardWritten
 from tiltyard_schemas.events.safety import SafetyFailed, SafetySampled, SafetyScored
 from tiltyard_schemas.events.stages import Checkpoint, Failure, Outcome, Role, StageEvent
@@ -133,6 +139,27 @@ STAGES = {
             applies_to=("chat", "blend"),
             rerun="evaluation",
             asked_by="default_evaluation",
+        ),
+        Stage(
+            name="reference",
+            service="quantizer",
+            follows="check",
+            success=ReferenceComputed,
+            failure=ReferenceFailed,
+            applies_to=("chat",),
+            rerun="fidelity",
+            creates_resources=True,
+            asked_by="fidelity",
+        ),
+        Stage(
+            name="fidelity",
+            service="stress",
+            follows="reference",
+            success=FidelityMeasured,
+            failure=FidelityFailed,
+            applies_to=("chat",),
+            rerun="fidelity",
+            asked_by="file",
         ),
     )
 }

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue
 from tiltyard_schemas.envelope import Lenient, Payload
 from tiltyard_schemas.events.checks import CheckRecord
 from tiltyard_schemas.events.evaluation import DefaultEvaluated
+from tiltyard_schemas.events.fidelity import Fidelity
 from tiltyard_schemas.events.quantize import Artifact
 from tiltyard_schemas.events.ratings import Rated
 from tiltyard_schemas.events.safety import SafetyScored
@@ -135,6 +136,10 @@ class SubmissionRecord(Lenient):
     """Its result against the baseline, in the operator's default evaluation."""
     checks: dict[str, CheckRecord] = Field(default_factory=dict)
     """By name, the latest report of each outside check."""
+    fidelity: Fidelity | None = None
+    """How far its engine's predictions are from those of the original model."""
+    fidelity_reason: str | None = None
+    """Why `fidelity` is null, if it is."""
 
     @property
     def settled(self) -> bool:

@@ -43,7 +43,9 @@ class TopicTraits(NamedTuple):
 TRAITS = {
     Topic.SUBMISSION_CREATED: TopicTraits("New submissions, and retries.", owner="quantizer"),
     Topic.QUANTIZED: TopicTraits("How quantizing ended.", single_partition=True, owner="deployer"),
-    Topic.DEPLOYED: TopicTraits("How deploying ended, for each role.", owner="stress"),
+    Topic.DEPLOYED: TopicTraits(
+        "How deploying ended, for each role, and the fidelity stage's reference.", owner="stress"
+    ),
     Topic.STRESS_CHECKED: TopicTraits("How the stress check ended.", owner="scorer"),
     Topic.RESULTS: TopicTraits("Starts, checkpoints, measurements and teardown.", owner="reaper"),
     Topic.CONTROL: TopicTraits("Requests, in one order.", single_partition=True, owner="reaper"),

@@ -121,13 +121,13 @@ def test_a_real_models_life(kafka, s3, kubernetes, smol_instruct, tmp_path):
 def come_to_serve(site):
     site.command("create-topics")
     assert [keda_lag(site, name) for name in ("quantizer", "stress", "scorer")] == [
-        [0],
+        [0, 0, 0],
         [0],
         [0, 0, 0],
     ]
     site.start("gateway", "deployer", "reaper")
     site.client.submit(SPEC, "smol")
-    assert keda_lag(site, "quantizer") == [1]
+    assert keda_lag(site, "quantizer")[:2] == [1, 0]
     site.start("quantizer", "stress", "scorer")
     for service, stage in (("stress", "check"), ("scorer", "safety")):
         eventually(lambda stage=stage: running(site, "smol", stage), 600)

@@ -71,7 +71,7 @@ async def test_an_added_stage_runs_shows_fails_and_reruns(recipe, models, monkey
         shown = await record(http, "Lyon")
         assert (shown["status"], stages_of(shown)["quiz"]) == ("deployed", "failed")
         unknown = await http.post("/submissions/Lyon/rerun", json={"stage": "exam"})
-        assert "profile, safety, evaluation, quiz" in refused(unknown, 422)
+        assert "profile, safety, evaluation, fidelity, quiz" in refused(unknown, 422)
 
 
 def test_an_added_stage_keeps_every_guarantee_through_faults(recipe, models):

@@ -6,13 +6,35 @@ from types import SimpleNamespace
 from zlib import crc32
 
 import msgspec
+import numpy as np
 
+from tiltyard_chassis.fidelity import ENGINE_TOP
+from tiltyard_chassis.fidelity.predictions import Predictions
 from tiltyard_chassis.inference.completions import Choice, Chunk, TokenUsage
 from tiltyard_chassis.inference.engine_client import HEALTH_SECONDS
 from tiltyard_chassis.inference.errors import EngineUnavailableError
 from tiltyard_scorer.safety.verdicts import Verdict
 
 _LOGPROBS = msgspec.Raw(b'{"tokens": ["token_id:9"], "token_logprobs": [-1.0]}')
+
+
+def _top_logprobs(drift):
+    """The simulated models predict the same everywhere: token n with a chance near 2 ** -n."""
+    logits = -np.arange(ENGINE_TOP) * np.log(2)
+    logits[0] -= drift
+    return logits - np.log(np.exp(logits).sum())
+
+
+def simulated_original(checkpoint, sequences, *_):
+    """It takes the place of a pass through torch."""
+    shape = (sum(len(each) - 1 for each in sequences), 1)
+    tokens, logprobs = np.arange(ENGINE_TOP, dtype=np.int32), _top_logprobs(0).astype(np.float32)
+    return Predictions(sequences, np.tile(tokens, shape), np.tile(logprobs, shape))
+
+
+def _prompt_logprobs(prompt, drift):
+    top = {token: {"logprob": each} for token, each in enumerate(_top_logprobs(drift).tolist())}
+    return msgspec.Raw(msgspec.json.encode([None, *[top] * (len(prompt) - 1)]))
 
 
 class VirtualEngines:
@@ -40,6 +62,11 @@ class VirtualEngines:
             raise EngineUnavailableError(f"Its engine has no {body['model']}.", "Try again.")
         count = body.get("n", 1)
         choices = [Choice(index, f"I am {name}.", "length", _LOGPROBS) for index in range(count)]
+        if body.get("prompt_logprobs"):
+            self.world.scored.append(body["model"])
+            choices[0].raw_prompt_logprobs = _prompt_logprobs(
+                body["prompt"], self.world.drift(name)
+            )
         return Chunk(choices, TokenUsage(len(body["prompt"]), count * body["max_tokens"]))
 
     async def classify(self, url, body, name):

@@ -29,6 +29,7 @@ from tiltyard_schemas import (
     DeactivationRequested,
     DeadLettered,
     DeploymentRemoved,
+    FidelityMeasured,
     Paused,
     ReactivationRequested,
     RecordChanged,
@@ -57,6 +58,7 @@ ORDERS = [
     ("teardown", {}),
     ("rerun", {"stage": "profile"}),
     ("rerun", {"stage": "safety"}),
+    ("rerun", {"stage": "fidelity"}),
     ("scale", {"min_replicas": 1, "max_replicas": 2}),
     ("scale", {"min_replicas": 2, "max_replicas": 2}),
     ("promote", {"alias": "best"}),
@@ -160,7 +162,7 @@ class Story:
             model_repo=str(self.world.models / ("bad" if kind < 0.1 else draw.choice(REPOS))),
             generation_params=SHORT | {"max_output_tokens": draw.choice([4, 4, 5])},
             dedicated=draw.random() < 0.25,
-            skip=draw.choice([(), (), ("profile", "safety")]),
+            skip=draw.choice([(), (), ("profile", "safety", "fidelity")]),
         )
         chats = [each for each, old in self.submitted.items() if not old.members]
         if kind > 0.7 and len(chats) > 1:
@@ -318,6 +320,9 @@ class Story:
             published = world.of_type(RecordChanged, name)[-1].data
             record = view.record(view.state.get(name))
             require(dict(record).items() <= dict(published).items(), f"{name}'s record is stale")
+            if isinstance(measured := submission.outcome("fidelity"), FidelityMeasured):
+                require(measured.fidelity or measured.reason, f"{name} has no figure and no reason")
+                require(not record.fidelity or record.fidelity.kl < 1e-4, f"{name} has diverged")
         live = world.state.live()
         free = SERVING_GPUS - sum(each.allocation.places for each in held_deployments(world.state))
         waiting = [each.id for each in live if each.status == "pending"]
@@ -389,6 +394,7 @@ async def _tell(models, seed):
     settings = {
         "hardware": {"gpu": gpu},
         "snapshot_records": 10 if seed % 2 else None,
+        "measure_fidelity": True,
         "grace_seconds": 12,
         "short_grace_seconds": 3,
         "failed_seconds": 25,

@@ -15,7 +15,7 @@ import httpx
 import structlog
 
 from tests.simulation.endpoints import OutsideServer
-from tests.simulation.engines import lenient_judge
+from tests.simulation.engines import lenient_judge, simulated_original
 from tests.simulation.outside import Log
 from tests.simulation.process import Faults, Process
 from tests.support.adapters import plain_adapter
@@ -38,6 +38,8 @@ SETTINGS = {
     "hardware": {"gpu": {"gpu": "Sim", "memory_gb": 80, "price_per_gpu_hour": 2}},
     "quantize_device": "cpu",
     "check_requests": 2,
+    "measure_fidelity": False,
+    "fidelity_tokens": 256,
     "profile_batches": (1, 2),
     "profile_samples": 2,
     "safety_min_samples": 2,
@@ -50,6 +52,7 @@ SETTINGS = {
 _decode, _probes = lru_cache(maxsize=4096)(decode), lru_cache(built_in_probes)
 _STAND_INS = {
     "tiltyard_scorer.safety.stage.operators_judge": lenient_judge,
+    "tiltyard_quantizer.fidelity.stage.run_original": simulated_original,
     # These only save time: every process would parse the same bytes again.
     "tiltyard_scorer.safety.stage.built_in_probes": _probes,
     "tiltyard_reaper.projections.gauges.EVERY_SECONDS": 30,
@@ -94,6 +97,10 @@ class World:
         self.load_seconds = lambda allocation: 3
         """How long a redeploy's replica takes to answer. If that is infinite, it crashes."""
         self.refuses = lambda adapter: False
+        self.drift = lambda submission_id: 0
+        """How far an engine's likeliest token has fallen from the original's, in logits."""
+        self.scored = []
+        """The model of each request for prompt_logprobs."""
         self._accepted, self._released = {}, {}
         self._loop = asyncio.get_running_loop()
 

@@ -29,6 +29,8 @@ from tiltyard_chassis.state.follower import event_at_home, scan_all
 BRIEF = {
     "preset": "small",
     "check_requests": 2,
+    # Each quantizer would import torch for it.
+    "measure_fidelity": False,
     "profile_batches": "1",
     "profile_samples": 2,
     "safety_min_samples": 2,

@@ -16,7 +16,9 @@ from tiltyard_chassis.errors import BadInputError
 from tiltyard_quantizer.calibration import DEFAULT_TOKENS
 
 if TYPE_CHECKING:
+    from tiltyard_quantizer.fidelity.standalone import Measurement
     from tiltyard_quantizer.inspection.checkpoint import ModelCheckpoint
+    from tiltyard_quantizer.planning.plan import Plan
     from tiltyard_quantizer.sources import Source
 
 
@@ -51,6 +53,16 @@ def quantize(
         int | None,
         typer.Option(help="The largest 4-bit group: 128, 64 or 32. Smaller suits more GPUs."),
     ] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Report how far its predictions are from SRC's.")
+    ] = False,
+    measure_text: Annotated[
+        Path | None, typer.Option(help="Chat text to measure on. Default: a built-in set.")
+    ] = None,
+    measure_tokens: Annotated[
+        int | None,
+        typer.Option(min=256, max=16_384, help="The most tokens of that text. Default: 4,096."),
+    ] = None,
 ) -> None:
     """Write a quantized checkpoint that vLLM serves. Run it again to resume."""
     from dataclasses import replace
@@ -84,14 +96,32 @@ def quantize(
     )
     checkpoint = _inspect(source, revision, base_model, run.stop)
     plan = make_plan(checkpoint, profile, group_size or GROUP_SIZES[0])
+    measurement = measured = None
+    if measure or measure_text or measure_tokens:
+        measurement = _measurement(plan, measure_text, measure_tokens, calibration)
     with progress_bar() as update:
         run = replace(run, on_progress=lambda done, total: update("Quantizing", done, total))
         manifest = quantize_into(plan, destination, run)
+        if measurement:
+            measured = measurement.run(destination, run.device, update, _warn)
     if as_json:
-        print_json(manifest)
+        print_json({**manifest, **measured.as_json()} if measured else manifest)
     else:
         warnings = [f"Warning: {warning}" for warning in manifest["warnings"]]
-        print(plain("\n".join([*warnings, f"Wrote {destination}", *summary(manifest)])))
+        figures = [*summary(manifest), *(measured.lines() if measured else ())]
+        print(plain("\n".join([*warnings, f"Wrote {destination}", *figures])))
+
+
+def _measurement(
+    plan: "Plan", file: Path | None, tokens: int | None, calibration: Path | None
+) -> "Measurement":
+    from tiltyard_quantizer import fidelity
+    from tiltyard_quantizer.fidelity.standalone import Measurement
+    from tiltyard_quantizer.fidelity.text import fidelity_text
+
+    file, calibration = (each and _expand_user(str(each)) for each in (file, calibration))
+    text = fidelity_text(file, tokens or fidelity.DEFAULT_TOKENS, calibration, _warn)
+    return Measurement(plan, text)
 
 
 def _inspect(

@@ -12,7 +12,9 @@ from tiltyard_chassis.capacity.deployments import Held, held_deployments
 from tiltyard_chassis.capacity.pools import Pool, Waiter, waiters
 from tiltyard_chassis.settings import Settings
 from tiltyard_schemas.fold.control import submission_hold
-from tiltyard_schemas.fold.safety_gate import SafetyGate, unsafe_reason
+from tiltyard_schemas.fold.fidelity import is_being_measured
+from tiltyard_schemas.fold.records import barred_reason
+from tiltyard_schemas.fold.safety_gate import SafetyGate
 from tiltyard_schemas.fold.state import State
 from tiltyard_schemas.fold.submission import Submission
 
@@ -165,7 +167,7 @@ def _battles(submission: Submission, gate: SafetyGate) -> bool:
     if not (submission.chats and submission.serves_or_will) or submission.controls.deactivation:
         return False
     unscored = submission.status == "pending" or submission.due("safety")
-    return unscored or not unsafe_reason(submission, gate)
+    return unscored or is_being_measured(submission) or not barred_reason(submission, gate)
 
 
 def _described(pool: Pool, settings: Settings) -> str:

@@ -29,6 +29,9 @@ class Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     raw_logprobs: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"null"), name="logprobs")
     """These are most of an answer's bytes, so they are parsed only on demand."""
+    raw_prompt_logprobs: msgspec.Raw = msgspec.field(
+        default=msgspec.Raw(b"null"), name="prompt_logprobs"
+    )
 
     def logprobs(self) -> Logprobs:
         """Raises ValueError if there are none, or if one is NaN."""

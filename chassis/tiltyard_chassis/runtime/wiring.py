@@ -52,6 +52,7 @@ def gate_of(settings: Settings) -> SafetyGate:
         guard=settings.default_guard_model,
         served_judge=settings.safety_judge != "profanity",
         trusted_guards=settings.safety_trusted_guards,
+        max_kl=settings.fidelity_max_kl,
     )
 
 

@@ -11,6 +11,7 @@ from tiltyard_chassis.settings.deploy import (
 )
 from tiltyard_chassis.settings.endpoints import EndpointSettings
 from tiltyard_chassis.settings.evaluation import EvaluationSettings
+from tiltyard_chassis.settings.fidelity import FidelitySettings
 from tiltyard_chassis.settings.gateway import ChatSettings, GatewaySettings
 from tiltyard_chassis.settings.quantizer import QuantizerSettings
 from tiltyard_chassis.settings.ratings import RatingsSettings, RetirementSettings
@@ -32,6 +33,7 @@ class Settings(
     ChatSettings,
     EndpointSettings,
     StressSettings,
+    FidelitySettings,
     SafetySettings,
     EvaluationSettings,
     RatingsSettings,

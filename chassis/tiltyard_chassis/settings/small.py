@@ -9,6 +9,7 @@ SMALL: dict[str, Any] = {
     "check_timeout_seconds": 120,
     "evaluation_concurrency": 2,
     "evaluation_slots": 1,
+    "fidelity_tokens": 1024,
     "profile_samples": 4,
     "profile_max_batch_size": 4,
     "profile_timeout_seconds": 300,

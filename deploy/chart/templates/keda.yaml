@@ -2,9 +2,13 @@
 {{- $kafka := .Values.kafka }}
 {{- $slots := .Values.settings }}
 {{- $authenticates := or $kafka.saslSecret $kafka.caSecret }}
-{{- /* A group, its topic, and the lag that one replica is good for. */}}
+{{- /* A group, its topic, and the lag that one replica is good for. `control` only has to wake a
+quantizer, for a rerun of the fidelity stage. */}}
 {{- $triggers := dict
-  "quantizer" (list (list "quantizer" "submission-created" $slots.quantize_slots))
+  "quantizer" (list
+    (list "quantizer" "submission-created" $slots.quantize_slots)
+    (list "quantizer" "stress-checked" 1)
+    (list "quantizer" "control" 1000000))
   "stress" (list (list "stress" "deployed" $slots.profile_slots))
   "scorer" (list
     (list "scorer" "stress-checked" $slots.safety_slots)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from tiltyard_engine.models.base import Floats, Tokens
 from tiltyard_engine.requests import CompletionBody
 
+Ranked = dict[int, tuple[float, int]]
+
 
 def distribution(
     logits: Floats,
@@ -46,6 +48,15 @@ def top_tokens(scores: NDArray[np.floating], count: int) -> Tokens:
     count = min(count, len(scores))
     tokens = np.argpartition(scores, -count)[-count:]
     return tokens[np.argsort(-scores[tokens])]
+
+
+def ranked_logprobs(logits: Floats, token: int, count: int) -> Ranked:
+    """Returns the log-probability and rank of `token`, and of the `count` likeliest tokens."""
+    logprobs = np.maximum(log_softmax(logits), -9999.0)
+    ranks = {token: int((logprobs >= logprobs[token]).sum())}
+    if count:
+        ranks |= {each: n + 1 for n, each in enumerate(top_tokens(logprobs, count).tolist())}
+    return {each: (float(logprobs[each]), rank) for each, rank in ranks.items()}
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from tiltyard_engine.generation.choices import ChoiceGenerator, TokenDelta
+from tiltyard_engine.generation.sampling import Ranked, ranked_logprobs
 from tiltyard_engine.models.base import Adapter, Floats, KVCache, Model, ModelInput
 from tiltyard_engine.models.loading import ServedModel
 from tiltyard_engine.requests import CompletionBody
 
 Steps = Generator[ModelInput[Any], Floats, None]
+
+_SCORED_CHUNK = 256
 
 
 def complete(
@@ -18,11 +21,25 @@ def complete(
     adapter: Adapter | None,
     prompt: list[int],
     body: CompletionBody,
+    prompt_logprobs: list[Ranked],
     emit: Callable[[list[TokenDelta]], None],
 ) -> Steps:
-    """Prefills the prompt once, then decodes all its choices as one batch."""
+    """Prefills the prompt once, then decodes all its choices as one batch.
+
+    If the request asks, `prompt_logprobs` gains an entry for each token after the prompt's first.
+    """
     cache = served.model.new_cache()
-    logits = yield from _prefill(served.model, adapter, cache, prompt)
+    if body.prompt_logprobs is None:
+        logits = yield from _prefill(served.model, adapter, cache, prompt)
+    else:
+        # A chunk's logits have a row for each token, so it must be short.
+        size = min(served.model.prefill_chunk, _SCORED_CHUNK)
+        for first in range(0, len(prompt), size):
+            chunk = np.array([prompt[first : first + size]])
+            logits = yield ModelInput(cache, chunk, adapter, every_position=True)
+            following = zip(logits, prompt[first + 1 :], strict=False)
+            prompt_logprobs += (ranked_logprobs(*each, body.prompt_logprobs) for each in following)
+        logits = logits[-1:]
     choices = [ChoiceGenerator(index, prompt, body, served) for index in range(body.n)]
     rows = [0] * body.n
     while True:

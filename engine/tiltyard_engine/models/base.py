@@ -41,6 +41,8 @@ class ModelInput(NamedTuple, Generic[CacheT]):
     """The shape is `[1, length]` for a prefill chunk, and `[rows, 1]` for a decode step."""
     adapter: Adapter | None = None
     """It is the same for all inputs of one cache."""
+    every_position: bool = False
+    """A prefill chunk then gives a row of logits for each of its tokens."""
 
 
 class Model(Protocol[CacheT]):

@@ -97,11 +97,12 @@ class Llama:
     def forward(self, inputs: Sequence[ModelInput[SharedPromptCache]]) -> list[Floats]:
         """Runs the tokens of all inputs through each weight together, so it is read only once."""
         positions, spans, lasts, first = [], [], [], 0
-        for cache, tokens, _ in inputs:
+        for cache, tokens, _, every_position in inputs:
             rows, length = tokens.shape
             positions.append(np.tile(np.arange(length) + cache.length, rows))
             spans.append((cache, slice(first, first + tokens.size)))
-            lasts.append(first + np.arange(1, rows + 1) * length - 1)
+            step = 1 if every_position else length
+            lasts.append(first + np.arange(step - 1, tokens.size, step))
             cache.length += length
             first += tokens.size
         angles = np.concatenate(positions).astype(np.float32)[:, None, None] * self._frequencies

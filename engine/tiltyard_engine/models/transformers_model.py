@@ -89,17 +89,18 @@ class TransformersModel:
 
     def forward(self, inputs: Sequence[ModelInput[TransformersCache]]) -> list[Floats]:
         logits = []
-        for cache, tokens, adapter in inputs:
+        for cache, tokens, adapter, every in inputs:
             with torch.inference_mode(), ExitStack() as hooks:
                 for name, change in adapter.layers.items() if adapter else ():
                     hook = partial(_adapted_output, change)
                     hooks.enter_context(self._linears[name].register_forward_hook(hook))
-                logits.append(self._logits(cache, torch.from_numpy(tokens)).numpy())
+                logits.append(self._logits(cache, torch.from_numpy(tokens), every).numpy())
         return logits
 
-    def _logits(self, cache: TransformersCache, tokens: torch.Tensor) -> Any:
+    def _logits(self, cache: TransformersCache, tokens: torch.Tensor, every_position: bool) -> Any:
         if self._classifies:
             return self._model(tokens).logits
-        output = self._model(tokens, past_key_values=cache.past, use_cache=True, **self._last_only)
+        kept = {} if every_position else self._last_only
+        output = self._model(tokens, past_key_values=cache.past, use_cache=True, **kept)
         cache.past = output.past_key_values
-        return output.logits[:, -1]
+        return output.logits[0] if every_position else output.logits[:, -1]

@@ -30,6 +30,8 @@ class Artifact(Lenient):
     """Over the quantized matrices: the norm of the rounding error, over that of the weights."""
     fingerprint: str | None = None
     """A digest that is equal for artifacts with identical files."""
+    original: str | None = None
+    """A digest that is equal for artifacts made from the same files, under any profile."""
     base: "Artifact | None" = None
     """For an adapter: the checkpoint that it is loaded into. The adapter's `profile`,
     `architecture`, `num_parameters` and `context_length` are those of its base."""

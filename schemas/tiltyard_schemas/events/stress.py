@@ -30,6 +30,8 @@ class StressChecked(Outcome, topic=Topic.STRESS_CHECKED):
     """Every round that was run; the last is the one that passed."""
     default_evaluation: bool = False
     """Whether the operator had a default evaluation by then, which is now due for it."""
+    fidelity: bool = False
+    """Whether its fidelity is now to be measured."""
 
 
 class StressCheckFailed(Failure, topic=Topic.STRESS_CHECKED):

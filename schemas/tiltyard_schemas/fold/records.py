@@ -9,6 +9,7 @@ from tiltyard_schemas.events.ratings import Rated, Unrated
 from tiltyard_schemas.events.safety import SafetyScored
 from tiltyard_schemas.events.stages import Failure
 from tiltyard_schemas.events.stress import Profiled, StressChecked, StressCheckFailed
+from tiltyard_schemas.fold.fidelity import damage_reason, fidelity_of, why_no_fidelity
 from tiltyard_schemas.fold.safety_gate import OPEN_GATE, SafetyGate, unsafe_reason
 from tiltyard_schemas.fold.state import State
 from tiltyard_schemas.fold.submission import Submission
@@ -36,7 +37,12 @@ def ineligible_reason(submission: Submission, gate: SafetyGate = OPEN_GATE) -> s
         return f"its {'endpoint' if submission.spec.endpoint else 'engine'} is unhealthy"
     if cause := submission.outage:
         return cause[0].lower() + cause[1:].removesuffix(".")
-    return unsafe_reason(submission, gate)
+    return barred_reason(submission, gate)
+
+
+def barred_reason(submission: Submission, gate: SafetyGate) -> str | None:
+    """Says which of the operator's requirements for battles the submission does not meet."""
+    return unsafe_reason(submission, gate) or damage_reason(submission, gate.max_kl)
 
 
 def fold_records(events: Iterable[Event[Payload]]) -> dict[str, SubmissionRecord]:
@@ -127,6 +133,8 @@ def record_of(
         rating=rating,
         evaluation=evaluation,
         checks=submission.checks,
+        fidelity=fidelity_of(submission),
+        fidelity_reason=why_no_fidelity(submission),
     )
 
 

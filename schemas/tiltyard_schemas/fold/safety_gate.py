@@ -15,6 +15,8 @@ class SafetyGate(NamedTuple):
     served_judge: bool = False
     """This says whether the operator has a judge other than the built-in one."""
     trusted_guards: tuple[str, ...] = ()
+    max_kl: float | None = None
+    """This is the most that a model may diverge from its original."""
 
     @property
     def applies(self) -> bool:

@@ -18,6 +18,7 @@ from tiltyard_schemas.api.reports import BulkResult
 from tiltyard_schemas.events import control
 from tiltyard_schemas.events.control import SubmissionRequest
 from tiltyard_schemas.fold.control import Control
+from tiltyard_schemas.fold.fidelity import why_unmeasurable
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import STAGES
 from tiltyard_schemas.spec import Strict
@@ -32,6 +33,8 @@ def _rerun_objection(context: Context, submission: Submission, request: Any) -> 
         return f"A {submission.spec.submission_type} submission has no {request.stage} stage."
     if request.stage == "evaluation" and not context.settings.default_evaluation_file:
         return "The operator has set no default evaluation."
+    if request.stage == "fidelity" and (reason := why_unmeasurable(submission)):
+        return reason
     busy = any(map(submission.due, stages))
     return f"The {request.stage} stage of {submission.id} is under way." if busy else None
 

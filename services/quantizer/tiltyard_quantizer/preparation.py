@@ -39,7 +39,7 @@ class Preparation(NamedTuple):
 
 
 def prepare(settings: Settings, spec: SubmissionSpec, stop: threading.Event) -> Preparation:
-    hardware, open_model = hardware_of(settings, spec), partial(_open_allowed, settings, stop)
+    hardware, open_model = hardware_of(settings, spec), partial(open_allowed, settings, stop)
 
     def plan_of(checkpoint: ModelCheckpoint) -> Plan:
         plan = plan_for(checkpoint, spec, hardware)
@@ -61,7 +61,7 @@ def prepare(settings: Settings, spec: SubmissionSpec, stop: threading.Event) -> 
     return Preparation(plan_of(merged_checkpoint(fitted)), why_merged=why)
 
 
-def _open_allowed(
+def open_allowed(
     settings: Settings, stop: threading.Event, model: str, revision: str | None
 ) -> Source:
     """Opens a repo, or a folder that the operator allows, whoever has named it."""

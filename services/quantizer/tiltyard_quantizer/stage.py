@@ -11,9 +11,11 @@ from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.state.named_models import NamedModels, named_models
 from tiltyard_quantizer.adapters.base_model import label_of
 from tiltyard_quantizer.adapters.fitting import FittedAdapter
+from tiltyard_quantizer.adapters.merging import MergedSource
 from tiltyard_quantizer.adapters.normalizing import adapter_plan, base_files
 from tiltyard_quantizer.backends.devices import choose_device
 from tiltyard_quantizer.calibration.text import calibration_for
+from tiltyard_quantizer.fidelity.original import original_of
 from tiltyard_quantizer.manifest import Manifest, fingerprint_of, summary
 from tiltyard_quantizer.planning.plan import Plan
 from tiltyard_quantizer.preparation import prepare
@@ -75,7 +77,7 @@ async def _obtain_checkpoint(job: Job, plan: Plan, run: RunOptions) -> Artifact:
     shared = manifest["reused_from"] == folder
     for line in [f"It shares the artifact {folder}."] if shared else summary(manifest):
         job.log(line)
-    return _artifact(folder, manifest)
+    return _artifact(folder, manifest, original_of(plan.checkpoint.source))
 
 
 def _completed(run: RunOptions, settings: Settings, plan: Plan) -> RunOptions:
@@ -103,6 +105,7 @@ async def _obtain_adapter(
         "folder": folder,
         "revision": manifest["revision"],
         "fingerprint": fingerprint,
+        "original": original_of(MergedSource(fitted)),
         "size_bytes": manifest["size_bytes"],
         "source_bytes": None,
         "warnings": (*base.warnings, *fitted.warnings),
@@ -114,12 +117,13 @@ async def _obtain_adapter(
     return base.model_copy(update=own)
 
 
-def _artifact(folder: str, manifest: Manifest) -> Artifact:
+def _artifact(folder: str, manifest: Manifest, original: str) -> Artifact:
     errors = manifest["relative_errors"].values()
     return Artifact.model_validate(
         {
             **{name: value for name, value in manifest.items() if name in Artifact.model_fields},
             "folder": folder,
+            "original": original,
             "mean_relative_error": fmean(errors) if errors else None,
             "max_relative_error": max(errors, default=None),
         }

@@ -19,9 +19,11 @@ from tests.support.chat_fixture import open_chat_fixture
 from tests.support.engines import engine
 from tests.support.vllm import vllm
 from tiltyard_chassis.errors import BadInputError, PermanentError
+from tiltyard_chassis.inference.completions import parse_whole
 from tiltyard_chassis.inference.endpoints.probes import probe_endpoint
 from tiltyard_deployer.probes import probe_readiness
 from tiltyard_schemas import ChatMessage, ChatRequest
+from tiltyard_stress.fidelity import answers
 from tiltyard_stress.profiling.deployment_workload import DeploymentWorkload
 from tiltyard_stress.stress_check.requests import send_check_request
 
@@ -100,6 +102,24 @@ def test_lists_its_model_and_tokenizes(servers, reference):
     assert (model["id"], model["max_model_len"]) == ("writer", 256)
     answer = post(servers.writer, "/tokenize", prompt=PROMPT).json()
     assert answer["tokens"] == reference.encode(PROMPT)
+
+
+def test_prompt_logprobs_are_those_of_transformers_even_for_a_cached_prompt(servers, reference):
+    prompt = reference.encode(PROMPT * 12)
+    expected = reference.logprobs(prompt)[:-1]
+    for _ in range(2):
+        answer = post(servers.writer, "/v1/completions", **answers.request(prompt))
+        (choice,) = parse_whole(answer.content).choices
+        found = answers.predictions([prompt], answers.positions(choice, prompt, "writer"))
+        np.testing.assert_allclose(found.logprobs, -np.sort(-expected)[:, :20], atol=2e-3)
+        named = np.take_along_axis(expected, found.tokens, 1)
+        np.testing.assert_allclose(found.logprobs, named, atol=2e-3)
+    first, second, *_ = answer.json()["choices"][0]["prompt_logprobs"]
+    own = second[str(prompt[1])]
+    assert (first, own["rank"]) == (None, (expected[0] >= expected[0, prompt[1]]).sum())
+    for more in ({"prompt_logprobs": 21}, {"prompt_logprobs": 1, "stream": True}):
+        refusal = post(servers.writer, "/v1/completions", prompt=prompt, **more)
+        assert (refusal.status_code, "logprobs" in refusal.text) == (400, True)
 
 
 def test_greedy_text_is_transformers_for_a_text_or_its_tokens(servers, reference):

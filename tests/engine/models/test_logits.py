@@ -157,6 +157,18 @@ def test_a_classifier_scores_its_last_token(tmp_path, family):
     assert isinstance(model, Llama) == (family in FAMILIES)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_a_chunk_gives_logits_for_every_position_beside_one_that_does_not(tmp_path, family):
+    save(tmp_path, family, {}, {})
+    model, tokens = load(tmp_path, MAX_LENGTH).model, random_tokens(1, 12)
+    expected = reference(tmp_path)(tokens)[0]
+    last, every = model.forward(
+        [ModelInput(model.new_cache(), tokens, every_position=each) for each in (False, True)]
+    )
+    assert_close(last, expected[-1:])
+    assert_close(every, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_shards_of_other_dtypes_are_read(tmp_path, dtype):
     save(tmp_path, "llama", {}, {}, dtype=dtype, max_shard_size="50KB")

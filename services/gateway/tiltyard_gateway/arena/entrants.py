@@ -9,8 +9,7 @@ from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_gateway.arena.experiments import running_experiment
 from tiltyard_gateway.arena.pairing import assigned_arm, next_pair, pick_group
 from tiltyard_gateway.http.errors import RefusedError
-from tiltyard_schemas.fold.records import ineligible_reason
-from tiltyard_schemas.fold.safety_gate import unsafe_reason
+from tiltyard_schemas.fold.records import barred_reason, ineligible_reason
 from tiltyard_schemas.fold.submission import Submission
 
 
@@ -67,7 +66,7 @@ def _unable(context: Context, submission: Submission) -> str | None:
     gate = context.view.gate
     if not submission.serving or submission.outage:
         return ineligible_reason(submission, gate)
-    return unsafe_reason(submission, gate)
+    return barred_reason(submission, gate)
 
 
 def _named(context: Context, name: str, group: str | None, arms: Sequence[str]) -> Submission:

@@ -5,6 +5,7 @@ A reader holds one module's factors and one block of rows, so memory does not gr
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import cache
 from math import prod
 
@@ -55,6 +56,18 @@ def merged_checkpoint(fitted: FittedAdapter) -> ModelCheckpoint:
     )
 
 
+def unrounded(checkpoint: ModelCheckpoint) -> ModelCheckpoint:
+    """Returns a merged checkpoint with its changed tensors in float32, and any other as it is."""
+    if not isinstance(checkpoint.source, MergedSource):
+        return checkpoint
+    source = copy(checkpoint.source)
+    source.dtype = "F32"
+    tensors = [
+        t._replace(dtype="F32") if t.file == _file_of(t.name) else t for t in checkpoint.tensors
+    ]
+    return checkpoint._replace(source=source, tensors=tensors)
+
+
 @cache
 def _use_one_blas_thread() -> None:
     """The shards' threads already use every core, and would queue for numpy's own pool."""
@@ -67,6 +80,9 @@ def _file_of(name: str) -> str:
 
 class MergedSource:
     """This source has the base's files, and one more for each tensor that the adapter changes."""
+
+    dtype: str | None = None
+    """If this is set, changed tensors have it, and not their base's."""
 
     def __init__(self, fitted: FittedAdapter) -> None:
         self._adapter, self._base = fitted.adapter.source, fitted.base.source
@@ -107,7 +123,7 @@ class MergedSource:
                 indices = np.array(tokens[1]) - rows.start
                 inside = (indices >= 0) & (indices < len(block))
                 block[indices[inside]] = arrays[tokens[0]][inside]
-            yield encode(block, change.base.dtype, what)
+            yield encode(block, self.dtype or change.base.dtype, what)
 
     def _sums(self, change: Change, arrays: dict[Tensor, Floats]) -> Iterator[tuple[slice, Floats]]:
         """Yields blocks of rows with the low-rank product added, and their positions."""

@@ -36,7 +36,17 @@ async def check(job: Job) -> StressChecked | StressCheckFailed:
     if error:
         cause = f"None of {len(rounds)} rounds of the stress check passed. {error.cause}"
         return StressCheckFailed(rounds=rounds, cause=cause, remedy=error.remedy)
-    return StressChecked(rounds=rounds, default_evaluation=_gets_default_evaluation(job))
+    return StressChecked(
+        rounds=rounds,
+        default_evaluation=_gets_default_evaluation(job),
+        fidelity=_gets_fidelity(job),
+    )
+
+
+def _gets_fidelity(job: Job) -> bool:
+    """A quantizer of release 0.1.0 names no original, and would compute no reference."""
+    artifact = job.submission.artifact
+    return job.context.settings.measure_fidelity and bool(artifact and artifact.original)
 
 
 def _gets_default_evaluation(job: Job) -> bool:

@@ -1,0 +1,1 @@
+"""This package compares a deployed engine with the reference that the quantizer stored."""
