@@ -136,13 +136,16 @@ class SqliteLog:
         """Erases tombstones, and the earlier records of their keys, from the log's files."""
         # This is read first, since writers would else wait while the whole topic is searched.
         with self._translate_errors():
-            rows = self._db.execute(
-                "SELECT r.partition, r.offset FROM records r JOIN (SELECT partition, key, "
-                "max(offset) AS last FROM records WHERE topic = :topic AND length(value) = 0 "
-                "GROUP BY partition, key) t USING (partition, key) "
-                "WHERE r.topic = :topic AND r.offset <= t.last",
-                {"topic": topic},
-            ).fetchall()
+            newest_first = self._db.execute(
+                "SELECT partition, offset, key, length(value) FROM records WHERE topic = ? "
+                "ORDER BY partition DESC, offset DESC",
+                (topic,),
+            )
+            erased, rows = set(), []
+            for partition, offset, key, size in newest_first:
+                if not size or (partition, key) in erased:
+                    erased.add((partition, key))
+                    rows.append((partition, offset))
         delete = f"DELETE FROM records WHERE topic = '{topic}' AND partition = ? AND offset = ?"
         if not self._delete_for_good(lambda: self._db.executemany(delete, rows).rowcount):
             raise TransientError(

@@ -16,11 +16,13 @@ from tests.support.chat_fixture import completions, open_chat_fixture, stub_engi
 from tests.support.installation import eventually, installation, on_kafka
 from tests.support.virtual import ok, refused, virtual
 from tiltyard import AsyncClient
+from tiltyard.commands.bus_access import in_context
+from tiltyard.commands.events import events
 from tiltyard_chassis.bus import Outgoing, Partition, open_bus
 from tiltyard_chassis.bus.kafka_topics import admin_client, retention_risks
 from tiltyard_chassis.pseudonyms import pseudonym
 from tiltyard_chassis.settings import Settings
-from tiltyard_schemas import BattleJudged, BattleOpened, Erased, Topic
+from tiltyard_schemas import BattleJudged, BattleOpened, Erased, ErasureRequested, Topic
 
 ANN = "ann@example.com"
 
@@ -100,6 +102,24 @@ async def test_text_in_flight_is_not_kept_and_what_a_stalled_gateway_writes_is_e
         await world.until(lambda: tombstones(world) == {"late"}, 30)
 
 
+def test_the_events_command_hides_text_that_is_not_yet_erased(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TILTYARD_HOME", str(tmp_path))
+    monkeypatch.setattr("tiltyard.commands.bus_access.configure_logs", lambda *_: None)
+    (tmp_path / "log.sqlite").touch()
+
+    async def write(context):
+        for name in ("ann", "bob"):
+            text = {"conversation": {"memory": f"{name}'s words"}, "reply_a": "A", "reply_b": "B"}
+            await context.publish(
+                name, BattleOpened(model_a="a", model_b="b", text=text, pseudonym=name)
+            )
+        await context.publish("ann", ErasureRequested())
+
+    in_context(write)
+    events(topic=[Topic.CONVERSATIONS], as_json=True)
+    assert [each["subject"] for each in json.loads(capsys.readouterr().out)] == ["bob"]
+
+
 def read_by_another_client(kafka, topic):
     """Returns every value in a topic of one partition, as librdkafka reads it."""
     from confluent_kafka import Consumer, TopicPartition
@@ -130,7 +150,7 @@ async def as_0_1_0_made_it(settings, retention):
     return name
 
 
-@pytest.mark.parametrize("bus", ["embedded", "kafka"])
+@pytest.mark.parametrize("bus", ["embedded", pytest.param("kafka", marks=pytest.mark.soak)])
 async def test_after_forget_the_text_is_nowhere_on_the_bus(bus, tmp_path, tiny_llama, request):
     given = {"partitions": 1, "erasure_lag_seconds": 2}
     if bus == "kafka":
