@@ -186,6 +186,14 @@ channels:
         $ref: '#/components/messages/ErasureRequested.v1'
       PseudonymsInherited.v1:
         $ref: '#/components/messages/PseudonymsInherited.v1'
+  feedback:
+    address: tiltyard.feedback
+    description: 'An app''s own metrics, and which arm each user is in. Retention: expires.'
+    messages:
+      FeedbackGiven.v1:
+        $ref: '#/components/messages/FeedbackGiven.v1'
+      UsersAssigned.v1:
+        $ref: '#/components/messages/UsersAssigned.v1'
   tallies:
     address: tiltyard.tallies
     description: 'Each partition''s counts of votes. Retention: compacted.'
@@ -213,6 +221,10 @@ channels:
         $ref: '#/components/messages/ExperimentRated.v1'
       GroupCombined.v1:
         $ref: '#/components/messages/GroupCombined.v1'
+      MetricTraced.v1:
+        $ref: '#/components/messages/MetricTraced.v1'
+      MetricsMeasured.v1:
+        $ref: '#/components/messages/MetricsMeasured.v1'
       RatingDetailed.v1:
         $ref: '#/components/messages/RatingDetailed.v1'
       VoidingsCounted.v1:
@@ -458,6 +470,11 @@ components:
       summary: These are the votes between an experiment's arms while it ran, in one partition.
       payload:
         $ref: ./json/ExperimentTallied.v1.json
+    FeedbackGiven.v1:
+      name: tiltyard.FeedbackGiven.v1
+      summary: An app gives a named number. The subject is a completion's id, or a user's pseudonym.
+      payload:
+        $ref: ./json/FeedbackGiven.v1.json
     FidelityFailed.v1:
       name: tiltyard.FidelityFailed.v1
       summary: The engine could not be compared with the reference. The status stays as it is.
@@ -488,6 +505,16 @@ components:
       summary: This is a line of one submission's log. With `done`, it reports progress.
       payload:
         $ref: ./json/Logged.v1.json
+    MetricTraced.v1:
+      name: tiltyard.MetricTraced.v1
+      summary: These are a metric's past figures, under the subject of the latest ones, `/` and its name.
+      payload:
+        $ref: ./json/MetricTraced.v1.json
+    MetricsMeasured.v1:
+      name: tiltyard.MetricsMeasured.v1
+      summary: This is what feedback shows of an experiment or a canary, under `metrics:` and its id.
+      payload:
+        $ref: ./json/MetricsMeasured.v1.json
     Paused.v1:
       name: tiltyard.Paused.v1
       summary: Until `Resumed`, every automatic deactivation and teardown is void. Any subject will do.
@@ -724,6 +751,12 @@ components:
       summary: Every vote of the submission that is the subject was voided, so it has no rating again.
       payload:
         $ref: ./json/Unrated.v1.json
+    UsersAssigned.v1:
+      name: tiltyard.UsersAssigned.v1
+      summary: A gateway assigned these users to one arm. The subject is the experiment's or canary's
+        key.
+      payload:
+        $ref: ./json/UsersAssigned.v1.json
     VerdictGiven.v1:
       name: tiltyard.VerdictGiven.v1
       summary: A chat judge compared two replies in one order, or a reward model scored one.

@@ -29,7 +29,7 @@ COMMANDS = {
             *("deactivate", "reactivate", "protect", "release", "teardown"),
             *("retry", "rerun", "resubmit", "scale", "redeploy"),
         ],
-        "aliases": ["promote", "rollback", "aliases"],
+        "aliases": ["promote", "canary", "rollback", "aliases"],
         "safeguards": ["pause", "resume", "void-votes"],
         "forget": ["forget"],
     },

@@ -61,6 +61,12 @@ from tiltyard_schemas.events.evaluation import (
     JudgedRating,
 )
 from tiltyard_schemas.events.evaluation_requests import ConversationsAdded, EvaluationRequested
+from tiltyard_schemas.events.feedback import (
+    FeedbackGiven,
+    MetricsMeasured,
+    MetricTraced,
+    UsersAssigned,
+)
 from tiltyard_schemas.events.fidelity import (
     Fidelity,
     FidelityFailed,
@@ -139,6 +145,7 @@ __all__ = [
     "ExperimentEnded",
     "ExperimentFrozen",
     "ExperimentStarted",
+    "FeedbackGiven",
     "Fidelity",
     "FidelityFailed",
     "FidelityMeasured",
@@ -150,6 +157,8 @@ __all__ = [
     "InstallationNamed",
     "JudgedRating",
     "Logged",
+    "MetricTraced",
+    "MetricsMeasured",
     "Paused",
     "Payload",
     "Placed",
@@ -200,6 +209,7 @@ __all__ = [
     "TornDown",
     "Unrated",
     "UnreadableError",
+    "UsersAssigned",
     "VerdictGiven",
     "VotesVoided",
     "WebhookQueued",

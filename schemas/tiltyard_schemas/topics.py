@@ -18,6 +18,7 @@ class Topic(StrEnum):
     BATTLES = "battles"
     CONVERSATIONS = "conversations"
     ERASURES = "erasures"
+    FEEDBACK = "feedback"
     TALLIES = "tallies"
     RATINGS = "ratings"
     RATING_DETAILS = "rating-details"
@@ -56,6 +57,12 @@ TRAITS = {
     Topic.BATTLES: TopicTraits("Votes, without their text.", owner="scorer"),
     Topic.CONVERSATIONS: TopicTraits("The text of battles.", "expires", erasable=True),
     Topic.ERASURES: TopicTraits("The pseudonyms of forgotten users.", single_partition=True),
+    Topic.FEEDBACK: TopicTraits(
+        "An app's own metrics, and which arm each user is in.",
+        "expires",
+        single_partition=True,
+        owner="scorer",
+    ),
     Topic.TALLIES: TopicTraits("Each partition's counts of votes.", "compacted"),
     Topic.RATINGS: TopicTraits("Each submission's latest rating.", "compacted"),
     Topic.RATING_DETAILS: TopicTraits(

@@ -28,6 +28,9 @@ def test_a_teams_week_runs_as_written(tmp_path):
             assert "Traceback" not in done.stderr
         assert site.client.status("assistant").submission_id == "run-411"
         assert site.client.status("run-412").max_replicas == 4
+        canary = site.client.canary("assistant")
+        assert (canary.status, canary.shares) == ("promoted", (0.05, 0.5))
+        assert sum(e.users for e in site.client.canary_metric("assistant", "retry").arms) == 12
         assert site.client.evaluations()[0].result.baseline == "run-411"
         assert (tmp_path / "pairs.jsonl").read_text()
 

@@ -1,9 +1,12 @@
 """Real engines behind the gateway, on the embedded default."""
 
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from threading import Event
 
+import openai
 import pytest
 
 from tests.support.installation import eventually, installation
@@ -46,6 +49,54 @@ def test_an_alias_never_fails_a_request_through_promote_and_rollback(site):
     for since, until, target in steps:
         assert {name for began, ended, name in calls if since < began and ended < until} == {target}
     assert site.metric("gateway", 'tiltyard_chat_seconds_count{model="new"}') >= 15
+
+
+def test_a_canary_grows_to_all_with_no_failure_and_no_user_going_back(site):
+    client, done, users = site.client, Event(), [f"user-{n}" for n in range(40)]
+    writers = defaultdict(list)
+    app = openai.OpenAI(base_url=f"{site.url}/v1", api_key="unused", max_retries=0)
+
+    def call_without_pause(own, stream):
+        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        for user in cycle(own):
+            reply = app.chat.completions.create(model="app", user=user, stream=stream, **request)
+            reply = list(reply)[-1] if stream else reply
+            client.feedback("retry", 0, completion_id=reply.id)
+            writers[user].append(reply.model)
+            if done.is_set():
+                return
+
+    def on_the_candidate():
+        """Waits until each user has made a whole request since the last change."""
+        before = {user: len(writers[user]) for user in users}
+
+        def all_have_asked():
+            assert not [each.result() for each in callers if each.done()]
+            return all(len(writers[user]) > before[user] + 1 for user in users)
+
+        eventually(all_have_asked)
+        return sum(writers[user][-1] == "new" for user in users)
+
+    client.promote("old", "app")
+    client.promote("new", "app", share=0.05, metric="retry", better="lower")
+    with app, ThreadPoolExecutor() as pool:
+        callers = [pool.submit(call_without_pause, users[n::4], n < 2) for n in range(4)]
+        try:
+            counts = [on_the_candidate()]
+            for share in (0.5, 1):
+                client.promote("new", "app", share=share)
+                counts.append(on_the_candidate())
+        finally:
+            done.set()
+    assert [each.result() for each in callers] == [None] * 4
+    print(f"{sum(map(len, writers.values()))} requests. Users on the candidate: {counts}.")
+    assert 0 < counts[0] < 6 < 13 < counts[1] < 27 < counts[2] == 40
+    assert all(each == sorted(each, reverse=True) for each in writers.values())
+    eventually(lambda: client.canary_metric("app", "retry").final)
+    assert client.canary_metric("app", "retry").arms[1].users == counts[1]
+    assert "was promoted, at 50%" in site.command("canary", "app")
+    assert site.command("canary", "app", "--json")["report"]["metric"] == "retry"
+    client.remove_alias("app")
 
 
 def test_a_killed_engine_shows_unhealthy_gets_no_battles_and_answers_again(site):
@@ -106,6 +157,8 @@ def test_the_commands_report_as_json_and_as_text(site):
         *(("protect", "old"), ("teardown", "--older-than", "0", "--dry-run"), ("pause",)),
         *(("resume",), ("lag",), ("doctor",), ("events", "--type", "Deployed"), ("dead-letters",)),
         *(("experiment", "create", "x", "old", "new"), ("experiment", "list")),
+        ("experiment", "create", "y", "old", "new", "--weights", "90%,10%"),
+        ("experiment", "show", "y", "--metric", "retry", "--better", "lower"),
         ("replay", "stress", "--dry-run"),
     ]:
         assert site.command(*arguments).strip()
@@ -124,6 +177,8 @@ def test_the_commands_report_as_json_and_as_text(site):
         (("list", "--older-than", "soon"), 2, "such as 90s"),
         (("wait", "old", "--require", "best_of>=3"), 1, "missed best_of>=3 (it is 2)"),
         (("wait", "old", "--for", "torndown", "--timeout", "0"), 1, "not torndown within 0 s"),
+        (("promote", "new", "--as", "prod", "--share", "5"), 2, "such as 5%"),
+        (("promote", "new", "--as", "prod", "--share", "5%", "--metric", "m"), 2, "a direction"),
         (("retry", "old"), 1, "only a failed submission"),
         (("replay", "stress"), 2, "The stress is running"),
     ],

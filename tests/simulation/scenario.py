@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from unittest.mock import patch
 
+from tests.simulation.canaries import CanaryTrial
 from tests.simulation.outside import Engine
 from tests.simulation.process import Faults
 from tests.simulation.world import SERVICES, GuaranteeBrokenError, open_world
@@ -111,6 +112,7 @@ class Story:
         """What was acknowledged: the truth that the installation is held to."""
         self.deactivated_at, self.struck = {}, Counter()
         self.garbage, self.numbers = 0, count()
+        self.canary = CanaryTrial(self, OPERATOR)
         world.each_step = self.check_step
 
     async def storm(self):
@@ -126,6 +128,7 @@ class Story:
         deeds = [self.submit] * draw.randint(2, 4) + [self.order] * 7 + [self.vote] * 6
         deeds += [self.producers_order] * 2 + [self.replace_all] * draw.randint(0, 1)
         deeds += [self.protect, self.experiment, self.brake, self.litter, self.retry]
+        deeds += [self.canary.run]
         deeds += [self.kill_engine, self.hang_replica, self.redeploy_service, self.forbid]
         deeds += [self.redeploy] * 3 * (world.settings.cluster == "kserve")
         async with task_group() as tasks:
@@ -273,6 +276,7 @@ class Story:
             arms = map(world.state.get, experiment.arms)
             if experiment.status == "running" and any(arm.controls.teardown for arm in arms):
                 world.complain("a running experiment lost an arm")
+        self.canary.check_step()
         engines = [each for each in world.engines.values() if each.submission_id != "nobody"]
         serving = sum(each.gpus for each in engines if each.terms.role == "serving")
         if serving > SERVING_GPUS and not world.stale_workers:
@@ -338,6 +342,7 @@ class Story:
         require(folders == kept, f"the store has {folders}, and should have {kept}")
         require(f"{world.installation}/who/knows" in world.files, "an unknown folder was deleted")
         self.check_sharing(wanted, kept)
+        await self.canary.check_rest()
         battles = Counter(name for pair in self.votes.values() for name in pair)
         counted = {name: rating.num_battles for name, rating in view.ratings.items()}
         require(counted == battles, f"{counted} battles are counted, and {battles} were fought")

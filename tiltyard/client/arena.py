@@ -85,8 +85,11 @@ class ArenaCalls(Connection):
             answers += self._call("POST", "/users/forget", {"users": every[start:][:MAX_USERS]})
         return list(map(Forgotten.model_validate, answers))
 
-    def create_experiment(self, name: str, arms: Sequence[str]) -> ExperimentRecord:
-        body = {"name": name, "arms": arms}
+    def create_experiment(
+        self, name: str, arms: Sequence[str], weights: Sequence[float] | None = None
+    ) -> ExperimentRecord:
+        """Defines an experiment. The first arm is the baseline, and by default all are equal."""
+        body = {"name": name, "arms": arms, **({} if weights is None else {"weights": weights})}
         return ExperimentRecord.model_validate(self._call("POST", "/experiments", body))
 
     def advance_experiment(self, name: str, step: str) -> ExperimentRecord:

@@ -55,11 +55,31 @@ class ControlCalls(Connection):
     def redeploy(self, name: str) -> SubmissionRecord:
         return self.act(name, "redeploy")
 
-    def promote(self, name: str, alias: str) -> SubmissionRecord:
-        return self.act(name, "promote", alias=alias)
+    def promote(
+        self,
+        name: str,
+        alias: str,
+        *,
+        share: float | None = None,
+        metric: str | None = None,
+        better: str | None = None,
+        zero_if_missing: bool = False,
+        force: bool = False,
+    ) -> SubmissionRecord:
+        """Gives a submission all of an alias's users or, as a canary, a `share` such as 0.05.
+
+        A canary is rolled back once its `metric`, for which `higher` or `lower` is `better`, is
+        shown to be worse. Promoting it after a rollback takes `force`.
+        """
+        guard = {"metric": metric, "better": better, "zero_if_missing": zero_if_missing or None}
+        options = {"share": share, **guard, "force": force or None}
+        # A gateway of release 0.1.0 refuses these fields, so only those in use are sent.
+        given = {field: value for field, value in options.items() if value is not None}
+        return self.act(name, "promote", alias=alias, **given)
 
     def rollback(self, alias: str, to: str | None = None) -> AliasRecord:
-        """Swaps the target with the previous one. With `to`, that one's id, a repeat is safe."""
+        """Ends a canary, or else swaps the target with the previous one. With `to`, the id that is
+        to get all the users, a repeat is safe."""
         body = None if to is None else {"to": to}
         answer = self._call("POST", f"/aliases/{segment(alias)}/rollback", body)
         return AliasRecord.model_validate(answer)

@@ -78,8 +78,10 @@ class SubmissionCalls(Connection):
                             after = line.offset
             self._pause(POLL_SECONDS)
 
-    def chat(self, name: str, message: str | ChatRequest) -> ChatReply:
+    def chat(self, name: str, message: str | ChatRequest, *, user: str | None = None) -> ChatReply:
+        """Returns a reply. `user` decides which arm of a canary or an experiment writes it."""
         body = as_conversation(message).model_dump(mode="json")
+        body |= {} if user is None else {"user": user}
         answer = self._call("POST", f"/submissions/{segment(name)}/chat", body)
         return ChatReply.model_validate(answer)
 

@@ -20,6 +20,7 @@ from tiltyard.output import (
     print_table,
 )
 from tiltyard.record_text import print_leaderboard
+from tiltyard.traffic_text import print_metric, print_traffic, print_warnings, read_weights
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_schemas.api.arena import ExperimentRecord
 
@@ -108,10 +109,14 @@ def create(
     name: ExperimentName,
     arms: Annotated[list[str], typer.Argument(help="Two or more ids. The first is the baseline.")],
     as_json: JsonFlag = False,
+    weights: Annotated[
+        str | None, typer.Option(help="The arms' shares of the users, such as 90,5,5.")
+    ] = None,
 ) -> None:
     """Define an experiment. It places no holds until it starts."""
     with Client() as client:
-        _print(client.create_experiment(name, arms), as_json)
+        given = None if weights is None else read_weights(weights)
+        _print(client.create_experiment(name, arms, given), as_json)
 
 
 def _step(step: str) -> Callable[..., None]:
@@ -128,10 +133,26 @@ experiment.command("end", help="Release the arms for good.")(_step("end"))
 
 
 @experiment.command()
-def show(name: ExperimentName, as_json: JsonFlag = False) -> None:
+def show(
+    name: ExperimentName,
+    as_json: JsonFlag = False,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of the app's metrics, and not votes.")
+    ] = None,
+    better: options.Better = None,
+    zero_if_missing: options.ZeroIfMissing = False,
+) -> None:
     """Show each arm's difference from the baseline."""
+    if metric is None and (better or zero_if_missing):
+        raise BadInputError("That option describes a metric.", "Add --metric NAME.")
     with Client() as client:
-        _print(client.experiment(name), as_json)
+        if metric is None:
+            _print(client.experiment(name), as_json)
+            return
+        report = client.experiment_metric(
+            name, metric, better=better, zero_if_missing=zero_if_missing
+        )
+    (print_json if as_json else print_metric)(report)
 
 
 @experiment.command("list")
@@ -169,3 +190,6 @@ def _print(record: ExperimentRecord, as_json: bool) -> None:
     )
     print_table(("Arm", "Difference", "95%", "Verdict", "Won-lost-tied"), rows)
     print(record.basis)
+    if (traffic := record.traffic) and (any(traffic.users) or len(set(traffic.shares)) > 1):
+        print_traffic([each.submission_id for each in record.arms], traffic)
+        print_warnings(traffic.warnings)

@@ -25,6 +25,9 @@ def chat(
     bot_name: Annotated[str, typer.Option()] = "Bot",
     user_name: Annotated[str, typer.Option()] = "User",
     as_json: JsonFlag = False,
+    user: Annotated[
+        str | None, typer.Option(help="Whose arm of a canary or an experiment is to answer.")
+    ] = None,
 ) -> None:
     """Talk to a submission."""
     if as_json and message is None:
@@ -35,7 +38,7 @@ def chat(
     with Client() as client:
         for text in iter(lambda: _read_line(user_name), None) if message is None else [message]:
             request = _with_turn(request, user_name, text)
-            reply = _reply(client, name, request)
+            reply = _reply(client, name, request, user)
             request = _with_turn(request, bot_name, reply.model_output)
             for warning in () if as_json else reply.warnings:
                 print(warning.message, file=sys.stderr)
@@ -54,11 +57,11 @@ def _with_turn(request: ChatRequest, sender: str, message: str) -> ChatRequest:
     return request.model_copy(update={"chat_history": history})
 
 
-def _reply(client: Client, name: str, request: ChatRequest) -> ChatReply:
+def _reply(client: Client, name: str, request: ChatRequest, user: str | None) -> ChatReply:
     deadline = time.monotonic() + RESTART_SECONDS
     while True:
         try:
-            return client.chat(name, request)
+            return client.chat(name, request, user=user)
         except GatewayError as error:
             if error.code != 503 or time.monotonic() > deadline:
                 raise

@@ -22,6 +22,12 @@ Labels = Annotated[
 ]
 OlderThan = Annotated[str | None, typer.Option(help="Such as 7d.", rich_help_panel=_FILTERS)]
 NewerThan = Annotated[str | None, typer.Option(help="Such as 12h.", rich_help_panel=_FILTERS)]
+Better = Annotated[
+    str | None, typer.Option(metavar="higher|lower", help="Which way the metric is better.")
+]
+ZeroIfMissing = Annotated[
+    bool, typer.Option("--zero-if-missing", help="Count a user with no value of the metric as 0.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 
 

@@ -6,6 +6,7 @@ from tiltyard_schemas.pipeline import STAGES
 from tiltyard_schemas.topics import FOLDED, JOB_TOPICS, TRAITS, Topic
 
 RATINGS_GROUP = "scorer-ratings"
+FEEDBACK_GROUP = "scorer-feedback"
 
 
 def consumer_groups() -> dict[str, tuple[Topic, ...]]:
@@ -15,7 +16,7 @@ def consumer_groups() -> dict[str, tuple[Topic, ...]]:
     groups: dict[str, tuple[Topic, ...]] = {}
     for service, topic in dict.fromkeys(read):
         groups[service] = (*groups.get(service, ()), topic)
-    return groups | {RATINGS_GROUP: (Topic.BATTLES,)}
+    return groups | {RATINGS_GROUP: (Topic.BATTLES,), FEEDBACK_GROUP: (Topic.FEEDBACK,)}
 
 
 async def lags(bus: Bus) -> list[Lag]:

@@ -89,6 +89,8 @@ class BusSettings(Section):
     erases a [forgotten user's text](security.md#forgetting-a-user) within 1.25 times this."""
     evaluation_retention_days: float = Field(30, gt=0)
     """How long evaluations' conversations, replies and verdicts are kept. Their results stay."""
+    feedback_retention_days: float = Field(30, gt=0)
+    """How long an app's feedback is kept. The figures of canaries and experiments stay."""
     progress_retention_days: float = Field(30, gt=0)
     """How long submissions' logs are kept."""
     snapshot_records: int | None = Field(5000, ge=1)
@@ -146,5 +148,6 @@ class BusSettings(Section):
             Topic.CONVERSATIONS: timedelta(days=self.conversation_retention_days),
             Topic.EVALUATION_REQUESTS: timedelta(days=self.evaluation_retention_days),
             Topic.TRANSCRIPTS: timedelta(days=self.evaluation_retention_days),
+            Topic.FEEDBACK: timedelta(days=self.feedback_retention_days),
             Topic.PROGRESS: timedelta(days=self.progress_retention_days),
         }

@@ -11,12 +11,16 @@ class RatingsSettings(Section):
     """Ratings"""
 
     rating_interval_seconds: float = Field(2.0, gt=0)
-    """How often tallies are published and ratings are fitted again, while votes come in."""
+    """How often tallies are published and ratings are fitted again, while votes come in.
+    Feedback is measured as often."""
     rating_anchors: dict[str, float] = Field(default_factory=dict)
     """Submissions, with the ratings that they are to have on average. A group that has none here
     is anchored by its first two rated submissions, at 1000."""
     store_conversations: bool = True
     """Whether a battle's text is kept, for `tiltyard preferences`. Ratings do not need it."""
+    feedback_max_users: int = Field(100_000, ge=1)
+    """How many users an experiment counts, or a canary at each share. Later ones are served alike,
+    but their feedback is left out."""
 
 
 class RetirementSettings(Section):

@@ -5,6 +5,12 @@ from typing import NamedTuple, TypeVar
 from tiltyard_chassis.bus import Bus, Message
 from tiltyard_chassis.state.follower import Follower, event_at_home
 from tiltyard_schemas.envelope import Payload
+from tiltyard_schemas.events.feedback import (
+    MetricsMeasured,
+    MetricTraced,
+    metrics_subject,
+    trace_subject,
+)
 from tiltyard_schemas.events.judged import GroupCombined, group_subject
 from tiltyard_schemas.events.ratings import (
     ExperimentRated,
@@ -55,6 +61,12 @@ class RatingDetails:
 
     def experiment(self, name: str) -> ExperimentRated:
         return self._decoded(experiment_subject(name), ExperimentRated)
+
+    def metrics(self, split_id: str) -> MetricsMeasured:
+        return self._decoded(metrics_subject(split_id), MetricsMeasured)
+
+    def trace(self, split_id: str, metric: str) -> MetricTraced:
+        return self._decoded(trace_subject(split_id, metric), MetricTraced)
 
     def voided(self, partition: int) -> tuple[int, ...]:
         """Returns how many of this partition's votes each voiding has matched."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tiltyard_schemas.api.chat import ChatRequest
+from tiltyard_schemas.api.traffic import Traffic
 from tiltyard_schemas.envelope import Lenient
 from tiltyard_schemas.events import control
 from tiltyard_schemas.events.battles import Winner
@@ -181,6 +182,8 @@ class ExperimentPlan(Strict):
     name: SubmissionId
     arms: tuple[SubmissionId, ...] = Field(min_length=2, max_length=64)
     """Ids or aliases. The first is the baseline."""
+    weights: tuple[control.Weight, ...] | None = Field(None, max_length=64)
+    """One for each arm, which gets users in proportion to it. By default the arms are equal."""
 
 
 class ArmResult(Lenient):
@@ -206,6 +209,8 @@ class ExperimentRecord(Lenient):
     """Its results rest on this many votes: those that people cast between its arms while it ran."""
     num_simulated: int | None = None
     """This many simulated votes are left out."""
+    traffic: Traffic | None = None
+    """How its users are divided."""
 
     @property
     def basis(self) -> str:

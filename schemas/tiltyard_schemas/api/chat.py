@@ -19,6 +19,14 @@ Text = Annotated[str, BeforeValidator(whole_characters)]
 ShortText = Annotated[Name, BeforeValidator(whole_characters)]
 
 
+def _as_user_id(given: Any) -> Any:
+    return whole_characters(given if isinstance(given, str) else str(given))
+
+
+UserId = Annotated[str, BeforeValidator(_as_user_id)]
+"""An app's id for one of its users. The number 7 and the text "7" are the same user."""
+
+
 class ChatMessage(Strict):
     sender: ShortText
     """The bot's turns are those whose sender is `bot_name`. All others are the user's."""
@@ -44,13 +52,21 @@ class ChatRequest(SpecSection):
         return hash((self.memory, self.prompt, self.chat_history, self.bot_name, self.user_name))
 
 
+class ChatTurn(ChatRequest):
+    """A turn is a chat request from a known user."""
+
+    user: UserId | None = None
+    """It decides which arm of a canary or an experiment answers. No model sees it."""
+
+
 class ChatWarning(BaseModel):
     """A warning says how a request was changed so that it could be answered."""
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     code: str
-    """`input_truncated`, `max_tokens_lowered`, `seed_ignored` or `unknown_fields`."""
+    """`input_truncated`, `max_tokens_lowered`, `seed_ignored`, `unknown_fields`, `fell_back` or
+    `not_running`."""
     message: str
 
 
@@ -67,3 +83,5 @@ class ChatReply(BaseModel):
     warnings: tuple[ChatWarning, ...] = ()
     kept_messages: tuple[dict[str, str], ...] | None = None
     """What truncation left of the conversation, as OpenAI's messages. Null if it left all."""
+    completion_id: str | None = None
+    """The id to give feedback for."""

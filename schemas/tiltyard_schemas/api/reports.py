@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from tiltyard_schemas.api.traffic import CanaryRecord
 from tiltyard_schemas.envelope import Lenient
 from tiltyard_schemas.events.operations import LogLevel
 from tiltyard_schemas.events.stages import Role
@@ -34,6 +35,8 @@ class AliasRecord(Lenient):
     name: str
     target: str
     previous: str | None
+    canary: CanaryRecord | None = None
+    """The canary that is running, if one is. `target` is its incumbent."""
 
 
 class Usage(Lenient):

@@ -15,6 +15,7 @@ from tiltyard_gateway.http.auth import Caller
 from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_gateway.reactivation import barred, conditional, must_not_be_barred
 from tiltyard_schemas.api.reports import BulkResult
+from tiltyard_schemas.api.traffic import PromoteOptions
 from tiltyard_schemas.events import control
 from tiltyard_schemas.events.control import SubmissionRequest
 from tiltyard_schemas.fold.control import Control
@@ -74,6 +75,8 @@ def _promotion_objection(context: Context, submission: Submission, request: Any)
     kinds = {"chat" if e.spec.chats else e.spec.submission_type for e in (submission, current) if e}
     if len(kinds) > 1:
         return f"{request.alias} points at another type of submission."
+    if isinstance(request, control.ShareRequested) and not submission.spec.chats:
+        return f"{submission.id} does not chat, so it has no users to take a share of."
     return None
 
 
@@ -114,10 +117,13 @@ def _options_of(name: str, action: Action) -> type[Strict]:
 
 OPTIONS = {name: _options_of(name, action) for name, action in ACTIONS.items()}
 """A caller may give these options: each action's event fields, except those that services set."""
+OPTIONS["promote"] = PromoteOptions
 
 
 def request_for(caller: Caller, action: str, options: Strict) -> SubmissionRequest:
     caller.must_be("operator" if getattr(options, "force", False) else ACTIONS[action].role)
+    if isinstance(options, PromoteOptions) and options.share < 1:
+        return control.ShareRequested.model_validate({**dict(options), "guard": options.guard})
     return ACTIONS[action].request(**dict(options))
 
 
@@ -146,6 +152,8 @@ def objection(
             return reason
     dry_run_fold, controls = Control(), submission.controls
     dry_run_fold.controls[submission.id] = replace(controls, holds=set(controls.holds))
+    now = context.view.state.control
+    dry_run_fold.aliases, dry_run_fold.canaries = dict(now.aliases), dict(now.canaries)
     event = context.event(submission.id, request)
     dry_run_fold.apply(event)
     return dry_run_fold.void.get(event.identity)
@@ -158,15 +166,21 @@ async def act(
     caller.must_own(submission)
     if action == "reactivate":
         must_not_be_barred(caller, submission)
+    if isinstance(options, PromoteOptions):
+        rejection = context.view.state.control.rejection(options.alias, submission.id)
+        if rejection and not options.force:
+            raise RefusedError(409, rejection, "To promote it all the same, add --force.")
     reason = objection(context, caller, submission, action, request)
     request = _as_sent(context, caller, submission, request)
     reason = reason or (await context.request(submission.id, request, source=caller.source)).void
     if reason:
         remedy = f"See `tiltyard status {submission.id}`."
+        if isinstance(request, control.ShareRequested):
+            remedy = f"See `tiltyard aliases`, and `tiltyard status {submission.id}`."
         if action == "teardown":
             remedy = (
-                "End its holds with `release`, `aliases --remove` or `experiment end`, or by "
-                "tearing down the submission that holds it. An operator may add --force."
+                "End its holds with `release`, `rollback`, `aliases --remove` or `experiment end`, "
+                "or by tearing down the submission that holds it. An operator may add --force."
             )
         raise RefusedError(409, reason, remedy, status=submission.status)
 

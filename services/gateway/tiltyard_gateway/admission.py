@@ -114,7 +114,11 @@ class Admission:
         return next(
             each
             for each in ids
-            if not (state.get(each) or each in state.control.aliases)
+            if not (
+                state.get(each)
+                or each in state.control.aliases
+                or each in state.control.experiments
+            )
             and not (each in controls and controls[each].seen)
         )
 
@@ -122,6 +126,10 @@ class Admission:
         settings, state = self._context.settings, self._context.view.state
         if name in state.control.aliases:
             raise RefusedError(409, f"{name} is an alias.", "Choose another id, or give none.")
+        experiment = state.control.experiments.get(name)
+        if experiment and not experiment.over and not state.get(name):
+            # It would take the experiment's traffic.
+            raise RefusedError(409, f"{name} is an experiment.", "Choose another id, or give none.")
         check_origin(settings, spec)
         hardware_of(settings, spec)
         named = named_models(state, settings, spec)

@@ -27,6 +27,7 @@ from tiltyard_gateway.routes import (
     operations,
     probes,
     submissions,
+    traffic,
 )
 from tiltyard_gateway.state import open_gateway_state
 from tiltyard_schemas.problems import explain
@@ -35,6 +36,7 @@ from tiltyard_schemas.problems import explain
 _ROUTE_MODULES = (
     chat,
     openai,
+    traffic,
     probes,
     submissions,
     control,

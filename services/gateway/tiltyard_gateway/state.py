@@ -14,6 +14,7 @@ from tiltyard_gateway.arena.battles import FOLLOWED, Battles
 from tiltyard_gateway.arena.leaderboard import Leaderboard
 from tiltyard_gateway.evaluations import EvaluationDesk
 from tiltyard_gateway.history import History
+from tiltyard_gateway.traffic.routing import Router
 from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.api.selection import Selection
 from tiltyard_schemas.fold.submission import Submission
@@ -29,6 +30,7 @@ class GatewayState:
         self.erasures = Erasures(context.bus)
         self.battles = Battles(context, self.details, self.erasures, ends)
         self.leaderboard = Leaderboard(context.view, self.details)
+        self.router = Router(context)
         self.closing = False
         """Setting this tells open streams to end."""
 
@@ -53,6 +55,8 @@ async def open_gateway_state(context: Context) -> AsyncIterator[GatewayState]:
         gateway.erasures.run,
         *gateway.battles.followers,
     )
+    recording = gateway.router.assignments.recording()
     with context.view.watching(gateway.leaderboard.touch):
-        async with in_background(gateway.evaluations.registry.run(), *(run() for run in followers)):
+        readers = (gateway.evaluations.registry.run(), *(run() for run in followers))
+        async with in_background(*readers), recording:
             yield gateway

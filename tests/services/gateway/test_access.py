@@ -21,6 +21,7 @@ LEAST_ROLE = {
         ),
         *("GET /leaderboard", "GET /experiments/{name}/arm", ONE + "chat"),
         *("GET /v1/models", "GET /v1/models/{name}", "POST /v1/chat/completions"),
+        "POST /feedback",
     ],
     "sam": [
         *("POST /submissions", "GET /submissions", "GET /submissions/{name}"),
@@ -33,6 +34,8 @@ LEAST_ROLE = {
         *("POST /evaluations", "GET /evaluations", "PUT /evaluations/{name}/parts/{part}"),
         *(f"GET /evaluations/{{name}}{part}" for part in ("", "/logs", "/transcript")),
         "POST /evaluations/{name}/cancel",
+        *("GET /aliases/{name}/canary", "GET /aliases/{name}/canary/metrics/{metric}"),
+        "GET /experiments/{name}/metrics/{metric}",
     ],
     "op": [
         *(at + action for at in (ONE, MANY) for action in ("protect", "release", "redeploy")),
@@ -57,7 +60,9 @@ async def test_every_route_admits_exactly_the_roles_that_it_should(models):
         callers = list(LEAST_ROLE)
         for least, some in LEAST_ROLE.items():
             for method, path in map(str.split, some):
-                url = path.format(name="x", check="x", battle_id="x", step="start", part=1)
+                url = path.format(
+                    name="x", check="x", metric="x", battle_id="x", step="start", part=1
+                )
                 for caller in callers:
                     answer = await http.request(method, url, headers=caller and bearer(caller))
                     allowed = callers.index(caller) >= callers.index(least)

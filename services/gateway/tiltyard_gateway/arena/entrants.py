@@ -7,8 +7,9 @@ from tiltyard_chassis.inference.errors import UnknownSubmissionError
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_gateway.arena.experiments import running_experiment
-from tiltyard_gateway.arena.pairing import assigned_arm, next_pair, pick_group
+from tiltyard_gateway.arena.pairing import next_pair, pick_group
 from tiltyard_gateway.http.errors import RefusedError
+from tiltyard_gateway.traffic.arms import arm_of
 from tiltyard_schemas.fold.records import barred_reason, ineligible_reason
 from tiltyard_schemas.fold.submission import Submission
 
@@ -23,15 +24,16 @@ def draw_pair(
 ) -> tuple[str, str]:
     """Returns two ids in random order. `models` names one or both of them."""
     view, random = context.view, context.random
-    arms = running_experiment(context, experiment).arms if experiment else ()
+    running = running_experiment(context, experiment) if experiment else None
+    arms = running.arms if running else ()
     named = [_named(context, name, group, arms) for name in models]
     if len(named) > 1:
         a, b = _checked_pair(named)
         return (a, b) if random.random() < 0.5 else (b, a)
 
     including = named[0].id if named else None
-    if experiment and user:
-        including = assigned_arm(experiment, arms, user)
+    if running and user:
+        including = arms[arm_of(running, user)]
     if experiment:
         # An experiment's arms battle even if they were deactivated before it began.
         able = [e for e in filter(None, map(view.state.get, arms)) if not _unable(context, e)]

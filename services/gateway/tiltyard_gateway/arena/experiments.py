@@ -7,7 +7,14 @@ from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_gateway.actions import ask
 from tiltyard_gateway.http.auth import Caller
 from tiltyard_gateway.http.errors import RefusedError
-from tiltyard_schemas import ExperimentCreated, ExperimentEnded, ExperimentFrozen, ExperimentStarted
+from tiltyard_gateway.traffic.reports import traffic_of
+from tiltyard_schemas import (
+    ExperimentCreated,
+    ExperimentEnded,
+    ExperimentFrozen,
+    ExperimentStarted,
+    WeightedExperimentCreated,
+)
 from tiltyard_schemas.api.arena import ArmResult, ExperimentPlan, ExperimentRecord
 from tiltyard_schemas.events.ratings import Z_95, ArmRating
 from tiltyard_schemas.fold.splits import Experiment
@@ -40,8 +47,14 @@ async def create(context: Context, caller: Caller, plan: ExperimentPlan) -> Expe
     if len(groups) > 1:
         raise RefusedError(422, "The arms rank in different groups.", "Choose arms of one group.")
     existing = state.control.experiments.get(plan.name)
-    if not existing or existing.arms != arms:
-        await ask(context, caller, plan.name, ExperimentCreated(arms=arms), _REMEDY)
+    if not existing or existing.arms != arms or plan.weights not in (None, existing.weights):
+        request = ExperimentCreated(arms=arms)
+        if plan.weights is not None:
+            request = WeightedExperimentCreated(arms=arms, weights=plan.weights)
+            if state.get(state.resolve(plan.name)):
+                cause = f"As a `model`, {plan.name} is a submission or an alias."
+                raise RefusedError(409, cause, "Give the experiment another name.")
+        await ask(context, caller, plan.name, request, _REMEDY)
     return find_experiment(context, plan.name)
 
 
@@ -86,4 +99,5 @@ def report(details: RatingDetails, experiment: Experiment) -> ExperimentRecord:
         arms=tuple(map(result, experiment.arms)),
         num_votes=rated.num_votes,
         num_simulated=rated.num_simulated,
+        traffic=traffic_of(details, experiment),
     )

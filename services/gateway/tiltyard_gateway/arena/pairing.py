@@ -1,7 +1,6 @@
-"""This module picks the next battle's models, and assigns users to an experiment's arms."""
+"""This module picks the next battle's models."""
 
 from collections.abc import Mapping, Sequence
-from hashlib import blake2b
 from math import hypot
 from random import Random
 from statistics import NormalDist
@@ -74,9 +73,3 @@ def _closeness(a: CombinedRating | None, b: CombinedRating | None) -> float:
 def pick_group(groups: Mapping[str, Sequence[str]], random: Random) -> str:
     """Draws a ranking group, in proportion to its number of models."""
     return random.choices(list(groups), [len(models) for models in groups.values()])[0]
-
-
-def assigned_arm(experiment: str, arms: Sequence[str], user: str) -> str:
-    """Hashes a user to an arm: the same on every replica, and independent between experiments."""
-    digest = blake2b(f"{experiment}\n{user}".encode(errors="replace"), digest_size=8).digest()
-    return arms[int.from_bytes(digest) % len(arms)]

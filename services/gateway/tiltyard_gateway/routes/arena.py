@@ -12,11 +12,10 @@ from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.prompting.conversation import Conversation
 from tiltyard_gateway.arena import experiments
 from tiltyard_gateway.arena.leaderboard import LeaderboardQuery
-from tiltyard_gateway.arena.pairing import assigned_arm
 from tiltyard_gateway.arena.preferences import preferences
 from tiltyard_gateway.http.auth import Operator, Submitter, Voter
 from tiltyard_gateway.http.disconnects import while_connected
-from tiltyard_gateway.routes.dependencies import ContextDep, CurrentDep, GatewayDep, find
+from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep, find
 from tiltyard_gateway.routes.openai_requests import ChatCompletionRequest
 from tiltyard_gateway.state import GatewayState
 from tiltyard_schemas.api.arena import (
@@ -193,10 +192,13 @@ async def get_experiment(
 
 
 @router.get("/experiments/{name}/arm")
-async def assign_arm(name: str, user: str, _: Voter, context: ContextDep) -> dict[str, str]:
-    """Returns the submission that this user is assigned to. It is the same every time."""
-    arms = experiments.running_experiment(context, name).arms
-    return {"submission_id": assigned_arm(name, arms, user)}
+async def assign_arm(name: str, user: str, _: Voter, gateway: GatewayDep) -> dict[str, str]:
+    """Returns the submission that this user is assigned to. It is the same every time.
+
+    From then on the user's feedback counts for that arm, so an app may route users itself.
+    """
+    experiment = experiments.running_experiment(gateway.context, name)
+    return {"submission_id": experiment.arms[gateway.router.assign(experiment, user).arm]}
 
 
 @router.post("/experiments/{name}/{step}")

@@ -9,6 +9,7 @@ from tiltyard_gateway.actions import ACTIONS, OPTIONS, act, act_on_many, ask
 from tiltyard_gateway.http.auth import Caller, Operator, RequireRole, Submitter
 from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep, find
+from tiltyard_gateway.traffic.reports import canary_record
 from tiltyard_schemas import (
     AliasRemovalRequested,
     RollbackRequested,
@@ -30,7 +31,8 @@ class BulkQuery(Selection):
 
 class Rollback(Strict):
     to: SubmissionId | None = None
-    """The id of the previous target. Nothing changes if the alias points at it already."""
+    """The id that is to get all the users: the previous target, or a canary's incumbent. Nothing
+    changes if it has them already."""
 
 
 def _add_routes(action: str) -> None:
@@ -93,9 +95,11 @@ async def resubmit(
 
 
 def aliases_of(context: Context) -> list[AliasRecord]:
+    control = context.view.state.control
     return [
-        AliasRecord(name=name, target=alias.target, previous=alias.previous)
-        for name, alias in sorted(context.view.state.control.aliases.items())
+        AliasRecord(name=name, **alias._asdict(), canary=canary_record(canary) if canary else None)
+        for name, alias in sorted(control.aliases.items())
+        for canary in [control.running_canary(name)]
     ]
 
 
@@ -115,9 +119,11 @@ async def list_aliases(_: Submitter, context: CurrentDep) -> list[AliasRecord]:
 async def rollback(
     name: str, caller: Operator, context: CurrentDep, body: Rollback | None = None
 ) -> AliasRecord:
-    """Swaps the alias's target with its previous one. With `to`, it is safe to repeat."""
-    _alias(context, name)
-    request = RollbackToRequested(to=body.to) if body and body.to else RollbackRequested()
+    """Ends the alias's canary, or else swaps its target with its previous one. With `to`, it is
+    safe to repeat."""
+    canary = _alias(context, name).canary
+    to = (body and body.to) or (canary and canary.incumbent)
+    request = RollbackToRequested(to=to) if to else RollbackRequested()
     await ask(context, caller, name, request, "Promote a submission instead.")
     return _alias(context, name)
 

@@ -22,6 +22,7 @@ from tiltyard_gateway.http.errors import openai_error
 from tiltyard_gateway.routes.dependencies import ContextDep, GatewayDep
 from tiltyard_gateway.routes.openai_requests import ChatCompletionRequest
 from tiltyard_gateway.routes.submissions import STREAM_HEADERS
+from tiltyard_gateway.traffic.routing import default_model
 from tiltyard_schemas.fold.submission import Submission
 
 router = APIRouter(prefix="/v1", tags=["openai"])
@@ -36,17 +37,18 @@ class _Piece(NamedTuple):
 
 @router.get("/models")
 async def list_models(_: Voter, context: ContextDep) -> Json:
-    """Lists the submissions that serve chat now, and their aliases."""
+    """Lists the submissions that serve chat now, their aliases, and the running experiments."""
     state = context.view.state
-    names = sorted({*(each.id for each in state.live()), *state.control.aliases})
-    found = ((name, state.get(state.resolve(name))) for name in names)
+    running = (each.name for each in state.control.experiments.values() if each.status == "running")
+    names = sorted({*(each.id for each in state.live()), *state.control.aliases, *running})
+    found = ((name, state.get(default_model(state, name))) for name in names)
     models = [_model(name, it) for name, it in found if it and it.serving and it.spec.chats]
     return {"object": "list", "data": models}
 
 
 @router.get("/models/{name}")
 async def get_model(name: str, _: Voter, gateway: GatewayDep) -> Json:
-    return _model(name, gateway.chat.serving(name))
+    return _model(name, gateway.chat.serving(default_model(gateway.context.view.state, name)))
 
 
 def _model(name: str, submission: Submission) -> Json:
@@ -64,16 +66,24 @@ async def create_chat_completion(
 ) -> Response:
     """Generates a reply. `model` names the submission that wrote it: for a blend, the member."""
     context, chat = gateway.context, gateway.chat
-    pieces = _pieces(body, chat.serving(body.model), context, chat)
-    # Wait for the first piece before responding, so that an early failure gets its own status.
+
+    async def begin(submission: Submission) -> tuple[_Piece, AsyncGenerator[_Piece]]:
+        pieces = _pieces(body, submission, context, chat)
+        return await anext(pieces), pieces
+
+    # Wait for the first piece before responding, so that an early failure gets its own status,
+    # or another model's answer.
     async with while_connected(request):
-        first = await anext(pieces)
+        routed = await gateway.router.answer(body.model, body.user or body.safety_identifier, begin)
+    first, pieces = routed.result
     head = {
-        "id": f"chatcmpl-{context.fresh_id()}",
+        "id": routed.completion_id,
         "created": int(context.clock.now().timestamp()),
         "model": first.turn.writer.id,
     }
-    warnings = [each.model_dump() for each in (*first.turn.warnings, *body.warnings)]
+    warnings = [
+        each.model_dump() for each in (*first.turn.warnings, *body.warnings, *routed.warnings)
+    ]
     notes = {"warnings": warnings} if warnings else {}
     headers = {"X-Tiltyard-Warnings": ", ".join(e["code"] for e in warnings)} if warnings else {}
     if body.stream:

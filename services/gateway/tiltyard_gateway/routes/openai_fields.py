@@ -49,7 +49,7 @@ _INSTEAD = {
     "system": "a system message",
 }
 _NO_EFFECT = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
     *("priority", "request_id", "session_id", "stream_interval", "spaces_between_special_tokens"),
     *("return_tokens_as_token_ids", "routed_experts_prompt_start", "media_io_kwargs"),

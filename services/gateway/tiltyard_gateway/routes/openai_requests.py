@@ -7,7 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from tiltyard_chassis.prompting.conversation import Conversation, Part, parts_of_messages
 from tiltyard_gateway.routes.openai_fields import unknown_fields
-from tiltyard_schemas.api.chat import ChatWarning, ShortText, Text
+from tiltyard_schemas.api.chat import ChatWarning, ShortText, Text, UserId
 from tiltyard_schemas.template_arguments import TemplateArguments
 
 _SAMPLING = {
@@ -60,7 +60,7 @@ class ChatCompletionRequest(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
 
     model: Text
-    """A submission's id, or an alias."""
+    """A submission's id, an alias, or an experiment's name."""
     messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -92,6 +92,10 @@ class ChatCompletionRequest(BaseModel):
     """Continue the last message, which is the assistant's, instead of starting a new one."""
     add_generation_prompt: bool | None = None
     """If given, it must be the opposite of `continue_final_message`."""
+    user: UserId | None = None
+    """It decides which arm of a canary or an experiment answers. No model sees it."""
+    safety_identifier: UserId | None = None
+    """OpenAI's newer field stands in where there is no `user`."""
     ignored: SkipJsonSchema[list[str]] = []
 
     @model_validator(mode="before")

@@ -18,9 +18,9 @@ PAUSE_FACTOR = 4
 IDLE_SECONDS = 0.5
 
 
-async def keep_ratings(context: Context) -> None:
+async def keep_ratings(context: Context, details: RatingDetails) -> None:
     """Runs on every replica of the scorer, until cancelled."""
-    published, details = PublishedTallies(context.bus), RatingDetails(context.bus)
+    published = PublishedTallies(context.bus)
     combiner = Combiner(context, details)
     counting = VoteCounter(context, published, details)
     fitter = Fitter(context, published, details, combiner)
@@ -34,7 +34,7 @@ async def keep_ratings(context: Context) -> None:
 
     with context.view.watching(fitter.touch):
         repeating = _repeat(context, publish_and_fit, counting)
-        readers = (each.run() for each in (published, details, combiner, counting))
+        readers = (each.run() for each in (published, combiner, counting))
         async with in_background(*readers, counting.keep_saved(), repeating):
             if context.settings.on_kafka:
                 from tiltyard_scorer.ratings.faust_app import feed_from_faust

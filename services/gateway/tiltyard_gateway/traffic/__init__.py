@@ -1,0 +1,1 @@
+"""This package divides live traffic among submissions, and reports what the app measures of it."""

@@ -1,0 +1,1 @@
+"""This package compares the arms of experiments and canaries on an app's own metrics."""
