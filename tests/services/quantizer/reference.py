@@ -24,11 +24,12 @@ def scales_of(groups, scheme, dtype):
     absmax, rule = groups.abs().amax(-1, keepdim=True), rules.scale_rule(scheme)
     if rule == "absmax":
         return stored(over(absmax, [scheme.qmax]))
-    if rule == "range":
-        return stored(over(groups, torch.where(groups > 0, 7.0, -8.0)).amax(-1, keepdim=True))
+    if rule == "signed":
+        positive = groups.amax(-1, keepdim=True) > -groups.amin(-1, keepdim=True)
+        return torch.where(positive, -stored(absmax / 8), stored(absmax / 8))
     padded = torch.nn.functional.pad(groups.abs(), (0, -groups.shape[-1] % rules.PEAKS))
     peaks = padded.view(len(groups), -1, rules.PEAKS).amax(1, keepdim=True)
-    tops = [[scheme.qmax - k * rules.CANDIDATE_STEP] for k in range(rules.CANDIDATES)]
+    tops = [[448.0], [416.0], [384.0], [352.0], [320.0], [288.0], [256.0], [240.0]]
     candidates = stored(over(absmax, tops))
     scaled = peaks * candidates.float().reciprocal()
     errors = (scaled - to_fp8(scaled).float()).abs() * over([rules.ERROR_UNITS], tops)
@@ -48,7 +49,7 @@ def quantize(weight, scheme):
         top = 2 ** (scheme.bits - 1)
         values = scaled.round().clamp(-top, top - 1).to(torch.int8)
     # Both are in units of the largest scale, so that no square overflows.
-    weights = scales.float() / scales.max().float()
+    weights = scales.float() / scales.abs().max().float()
     miss, norm = ((scaled - values.float()) * weights).norm(), (scaled * weights).norm()
     values = values.view(rows, columns)
     if scheme.weight_type == "int4":

@@ -18,6 +18,7 @@ from tiltyard_quantizer.backends.scales import (
     CANDIDATE_STEP,
     CANDIDATES,
     ERROR_UNITS,
+    LAST_TOP,
     MAX_ERROR,
     PEAKS,
     scale_rule,
@@ -82,17 +83,6 @@ def _peaks(typing, source, start, runs):
         return builder.bitcast(peaks, item.as_pointer())
 
     return source(source, int64, int64), emit
-
-
-@intrinsic
-def _candidate_buffer(typing, kind):
-    """Returns a buffer on the stack with an element of this type for each candidate."""
-
-    def emit(context, builder, signature, arguments):
-        item = context.get_value_type(kind.instance_type)
-        return cgutils.alloca_once(builder, item, size=CANDIDATES)
-
-    return types.CPointer(kind.instance_type)(kind), emit
 
 
 @_inlined
@@ -188,7 +178,7 @@ def _absmax_function(dtype: str) -> Callable[..., Any]:
 
 
 def _scale_function(dtype: str, scheme: Scheme) -> Callable[..., Any]:
-    """Builds a function that returns the bits of a group's scale, or -1 if it is not finite."""
+    """Builds a function that returns the bits of a group's scale, or 0 if it is not finite."""
     largest, infinity = _absmax_function(dtype), _INFINITY[dtype]
     storage, unsigned = _STORAGE[dtype], _UNSIGNED[dtype]
     decode, encode, sign = _DECODE[dtype], _ENCODE[dtype], 2 ** (storage.bitwidth - 1)
@@ -201,22 +191,23 @@ def _scale_function(dtype: str, scheme: Scheme) -> Callable[..., Any]:
     @_inlined
     def by_absmax(source, start, count):
         absmax = largest(source, start, count)
-        return stored(decode(absmax) / float32(qmax)) if absmax < infinity else storage(-1)
+        return stored(decode(absmax) / float32(qmax)) if absmax < infinity else storage(0)
 
     @_inlined
-    def by_range(source, start, count):
+    def signed(source, start, count):
         # As signed integers the positive weights are the largest, and as unsigned the negative.
         above, below = storage(0), unsigned(sign)
         for i in range(count):
             above = max(above, source[start + i])
             below = max(below, unsigned(source[start + i]))
         magnitude = storage(below - sign)
-        scale = stored(max(decode(above) / float32(7), decode(magnitude) / float32(8)))
-        return scale if max(above, magnitude) < infinity else storage(-1)
+        absmax = max(above, magnitude)
+        scale = stored(decode(absmax) * float32(0.125))
+        return storage(scale | (sign * (above > magnitude))) if absmax < infinity else storage(0)
 
     @_inlined
     def top(k):
-        return float32(qmax) - float32(CANDIDATE_STEP) * float32(int32(k))
+        return max(float32(qmax) - float32(CANDIDATE_STEP) * float32(int32(k)), float32(LAST_TOP))
 
     @_inlined
     def by_search(source, start, count):
@@ -225,24 +216,19 @@ def _scale_function(dtype: str, scheme: Scheme) -> Callable[..., Any]:
             weight = source[start + count // PEAKS * PEAKS + lane]
             peaks[lane] = max(peaks[lane], storage(weight & (sign - 1)))
         absmax = largest(peaks, 0, PEAKS)
-        inverses, units = _candidate_buffer(float32), _candidate_buffer(float32)
-        losses = _candidate_buffer(int32)
-        for k in range(CANDIDATES):
-            inverses[k] = float32(1) / decode(stored(decode(absmax) / top(k)))
-            units[k], losses[k] = float32(ERROR_UNITS) / top(k), 0
-        for lane in range(PEAKS):
-            peak = decode(peaks[lane])
-            for k in range(CANDIDATES):
-                error = abs(_to_fp8(peak * inverses[k])[1]) * units[k]
-                whole = int32(_as_float(min(_as_bits(error), _as_bits(float32(MAX_ERROR)))))
-                losses[k] += int32(whole * whole)
         best = int32(2**31 - 1)
         for k in range(CANDIDATES):
-            best = min(best, int32(losses[k] * CANDIDATES + k))
+            inverse = float32(1) / decode(stored(decode(absmax) / top(k)))
+            unit, loss = float32(ERROR_UNITS) / top(k), int32(0)
+            for lane in range(PEAKS):
+                error = abs(_to_fp8(decode(peaks[lane]) * inverse)[1]) * unit
+                whole = int32(_as_float(min(_as_bits(error), _as_bits(float32(MAX_ERROR)))))
+                loss = int32(loss + int32(whole * whole))
+            best = min(best, int32(loss * CANDIDATES + k))
         scale = stored(decode(absmax) / top(best % CANDIDATES))
-        return scale if absmax < infinity else storage(-1)
+        return scale if absmax < infinity else storage(0)
 
-    rules = {"absmax": by_absmax, "range": by_range, "search": by_search}
+    rules = {"absmax": by_absmax, "signed": signed, "search": by_search}
     return rules[scale_rule(scheme)]  # type: ignore[no-any-return]
 
 
@@ -272,7 +258,7 @@ def quantize_kernel(dtype: str, scheme: Scheme) -> Any:
         for row in range(rows):
             for group in range(row * groups, (row + 1) * groups):
                 scales[group] = scale_of(source, group * width, width)
-                if scales[group] < 0:
+                if scales[group] == 0:
                     return 0
             row_error = row_norm = 0.0
             for group in range(row * groups, (row + 1) * groups):

@@ -21,7 +21,7 @@ _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 1024
 
 _PEAKS, _CANDIDATES = tl.constexpr(rules.PEAKS), tl.constexpr(rules.CANDIDATES)
-_CANDIDATE_STEP = tl.constexpr(rules.CANDIDATE_STEP)
+_CANDIDATE_STEP, _LAST_TOP = tl.constexpr(rules.CANDIDATE_STEP), tl.constexpr(rules.LAST_TOP)
 _ERROR_UNITS, _MAX_ERROR = tl.constexpr(rules.ERROR_UNITS), tl.constexpr(rules.MAX_ERROR)
 
 
@@ -83,18 +83,23 @@ def _stored(scale, DTYPE: tl.constexpr, SCALE_FLOOR: tl.constexpr):
 
 
 @triton.jit
+def _top(k, QMAX: tl.constexpr):
+    return tl.maximum(QMAX - k.to(tl.float32) * _CANDIDATE_STEP, _LAST_TOP)
+
+
+@triton.jit
 def _searched_scale(weights, DTYPE: tl.constexpr, QMAX: tl.constexpr, SCALE_FLOOR: tl.constexpr):
     runs = tl.reshape(tl.abs(weights), (weights.shape[0], weights.shape[1] // _PEAKS, _PEAKS))
     peaks = tl.max(runs, axis=1)
     absmax = tl.max(peaks, axis=1, keep_dims=True)
     k = tl.arange(0, _CANDIDATES)[None, :]
-    tops = QMAX - k.to(tl.float32) * _CANDIDATE_STEP
+    tops = _top(k, QMAX)
     candidates = _decode(_stored(_divide(absmax, tops), DTYPE, SCALE_FLOOR), DTYPE)
     inverses, units = _divide(_constant(1.0), candidates), _divide(_constant(_ERROR_UNITS), tops)
     _, residual = _to_fp8(inverses[:, :, None] * peaks[:, None, :])
     whole = tl.minimum(tl.abs(residual) * units[:, :, None], _MAX_ERROR).to(tl.int32)
     best = tl.min(tl.sum(whole * whole, axis=2) * _CANDIDATES + k, axis=1, keep_dims=True)
-    return _divide(absmax, QMAX - (best % _CANDIDATES).to(tl.float32) * _CANDIDATE_STEP)
+    return _divide(absmax, _top(best % _CANDIDATES, QMAX))
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -122,12 +127,16 @@ def quantize_kernel(
 
     if SCALE_RULE == "search":
         exact = _searched_scale(weights, DTYPE, QMAX, SCALE_FLOOR)
-    elif SCALE_RULE == "range":
-        above = _divide(tl.max(weights, axis=1, keep_dims=True), _constant(7.0))
-        exact = tl.maximum(above, tl.min(weights, axis=1, keep_dims=True) * -0.125)
+    elif SCALE_RULE == "signed":
+        above = tl.max(weights, axis=1, keep_dims=True)
+        below = -tl.min(weights, axis=1, keep_dims=True)
+        exact = tl.maximum(above, below) * 0.125
     else:
         exact = _divide(tl.max(tl.abs(weights), axis=1, keep_dims=True), _constant(QMAX))
     stored = _stored(exact, DTYPE, SCALE_FLOOR)
+    if SCALE_RULE == "signed":
+        sign = tl.full((1, 1), -(2**31) if DTYPE == "F32" else -(2**15), stored.dtype)
+        stored = tl.where(above > below, stored | sign, stored)
     tl.store(scales + group, stored, mask=group < groups)
     scale = _decode(stored, DTYPE)
     scaled = weights * _divide(_constant(1.0), scale)
@@ -161,7 +170,8 @@ class Launch(NamedTuple):
 
 def launch_for(dtype: str, scheme: Scheme, columns: int) -> Launch:
     width = scheme.group_size or columns
-    padded, rule = max(triton.next_power_of_2(width), rules.PEAKS), rules.scale_rule(scheme)
+    rule = rules.scale_rule(scheme)
+    padded = max(triton.next_power_of_2(width), rules.PEAKS if rule == "search" else 1)
     # A search holds an error for each peak and candidate, however short the row is.
     held = max(padded, rules.PEAKS * rules.CANDIDATES if rule == "search" else 0)
     rows = max(1, _TILE_ELEMENTS // held)
