@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import time
 import uuid
 from contextlib import asynccontextmanager
@@ -160,7 +161,8 @@ async def test_after_forget_the_text_is_nowhere_on_the_bus(bus, tmp_path, tiny_l
     def stored(home=tmp_path):
         if bus == "kafka":
             return read_by_another_client(kafka, topic)
-        return b"".join(each.read_bytes() for each in home.glob("log.sqlite*"))
+        # Closing one of those files in this process would drop SQLite's locks on it.
+        return subprocess.check_output(["cat", *home.glob("log.sqlite*")])
 
     async def echo(_, body):
         return completions(f"{body['model']} heard {said}")
