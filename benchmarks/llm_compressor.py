@@ -36,11 +36,15 @@ def prepare(method, profile, source, destination, group_size=None, texts=None):
         ignore = ["lm_head", "model.embed_tokens"]
         options = {"ignore": ignore, "max_workers": os.cpu_count(), "device": "cpu"}
         return partial(model_free_ptq, source, destination, scheme=scheme, **options)
+    import torch
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
     from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 
+    if not torch.cuda.is_available():
+        # Its AWQ pins memory for copies to a GPU, which fails where there is none.
+        torch.Tensor.pin_memory = lambda tensor: tensor
     data = {}
     if texts:
         samples = json.loads(Path(texts).read_text())

@@ -30,7 +30,7 @@ SubmissionId = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Template = Annotated[str, StringConstraints(max_length=20_000)]
 SubmissionType = Literal["chat", "reward", "guard", "blend"]
-Profile = Literal["w8a8", "fp8", "w4a16", "w4a16-calibrated", "none"]
+Profile = Literal["w8a8", "w8a8-calibrated", "fp8", "w4a16", "w4a16-calibrated", "none"]
 Skippable = Literal["profile", "safety", "evaluation", "fidelity"]
 GuardFormat = Literal[
     "llama-guard",

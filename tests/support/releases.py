@@ -16,7 +16,10 @@ COMMITS = {"0.1.0": "929f45e"}
 @pytest.fixture(scope="session", params=COMMITS)
 def earlier_release(request, tmp_path_factory):
     """The variables under which this environment's Python runs that release."""
-    version, folder = request.param, tmp_path_factory.mktemp("release")
+    return unpack_release(request.param, tmp_path_factory.mktemp("release"))
+
+
+def unpack_release(version, folder):
     archive = subprocess.run(["git", "archive", COMMITS[version]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         missing(

@@ -3,6 +3,7 @@
 Start-up is a good part of its time, so nothing here imports what a run does not use.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -32,7 +33,7 @@ def quantize(
     ],
     destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
     profile: Annotated[
-        str, typer.Option(help="w8a8, fp8, w4a16, w4a16-calibrated or none.")
+        str, typer.Option(help="w8a8, w8a8-calibrated, fp8, w4a16, w4a16-calibrated or none.")
     ] = "w8a8",
     revision: Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")] = None,
     base_model: Annotated[
@@ -43,7 +44,7 @@ def quantize(
         int | None, typer.Option(min=1, max=256, help="Shards in flight. Default: one per core.")
     ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(help="Chat text for w4a16-calibrated. Default: a built-in set.")
+        Path | None, typer.Option(help="Chat text to calibrate on. Default: a built-in set.")
     ] = None,
     calibration_tokens: Annotated[
         int, typer.Option(min=256, max=2**22, help="The most tokens of that text to use.")
@@ -73,17 +74,24 @@ def quantize(
     from tiltyard_quantizer.planning.plan import make_plan
     from tiltyard_quantizer.planning.profiles import (
         CALIBRATED,
+        CALIBRATED_PROFILES,
         GROUP_SIZES,
+        SMOOTHED,
         WEIGHT_TYPES,
         parse_profile,
     )
     from tiltyard_quantizer.writing.artifact import RunOptions
     from tiltyard_quantizer.writing.destination import check_destination, quantize_into
 
+    # Importing transformers makes millions of objects that last. Tracing them again and again
+    # would take two seconds.
+    gc.set_threshold(200_000)
     profile, destination = parse_profile(profile), _expand_user(str(destination))
     check_destination(destination)
-    if calibration and profile != CALIBRATED:
-        raise BadInputError(f"{profile} uses no calibration text.", f"Add --profile {CALIBRATED}.")
+    if calibration and profile not in CALIBRATED_PROFILES:
+        raise BadInputError(
+            f"{profile} uses no calibration text.", f"Add --profile {SMOOTHED} or {CALIBRATED}."
+        )
     if group_size is not None and group_size not in GROUP_SIZES:
         raise BadInputError(f"vLLM has no groups of {group_size}.", "Use 128, 64 or 32.")
     if group_size and WEIGHT_TYPES[profile] != "int4":

@@ -4,7 +4,7 @@ import threading
 from functools import partial
 from typing import NamedTuple
 
-from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.errors import BadInputError, PermanentError
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.settings.small import SMALL
@@ -98,8 +98,13 @@ def _prepare(
     )
     # No fingerprint matches if the source's files were touched.
     version = stored_rounding_version(context.store, part.folder)
-    alike = (each for each in with_earlier_roundings(plan) if rounding_version(each) == version)
-    plan, calibration = next(same, (next(alike, plan), calibrations[0]))
+    alike = [each for each in with_earlier_roundings(plan) if rounding_version(each) == version]
+    if version and calibrations[0] and not alike:
+        raise PermanentError(
+            f"Another release calibrated {part.folder}, and this one would give other weights.",
+            "Restore the artifact from a backup, or submit the model again under a new id.",
+        )
+    plan, calibration = next(same, ((alike or [plan])[0], calibrations[0]))
     return plan, RunOptions(
         device=choose_device(settings.quantize_device),
         threads=settings.quantize_threads,

@@ -39,7 +39,7 @@ class Hardware(NamedTuple):
     def runs(self, profile: str) -> bool:
         if self.capability is None or profile == "none":
             return True
-        too_new = profile == "w8a8" and self.capability >= NO_INT8_FROM
+        too_new = profile.startswith("w8a8") and self.capability >= NO_INT8_FROM
         return self.capability >= QUANTIZED_FROM and not too_new
 
     def check_runs(self, profile: str, *, already_quantized: bool = False) -> None:

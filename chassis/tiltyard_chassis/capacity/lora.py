@@ -25,6 +25,8 @@ def why_no_adapters(
         return "kserve_sidecar_image is not set"
     if not _FAMILIES.fullmatch(architecture):
         return f"engines load no adapters for {architecture}"
+    if profile == "w8a8-calibrated":
+        return "w8a8-calibrated rescales the inputs that an adapter was trained on"
     if profile == "w8a8" and _is_vllm_on_cpus(settings, hardware):
         return "on CPUs, vLLM loads no adapters for w8a8"
     return None

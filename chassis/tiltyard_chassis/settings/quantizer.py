@@ -17,6 +17,6 @@ class QuantizerSettings(Section):
     quantize_threads: int | None = Field(None, ge=1, le=256)
     """Shards of one model in flight. By default one for each core, from 8 to 16."""
     calibration_file: Path | None = None
-    """Chat text for `w4a16-calibrated`. By default, a small built-in set."""
+    """Chat text for the calibrated profiles. By default, a small built-in set."""
     calibration_tokens: int = Field(32_768, ge=256, le=2**22)
     """The most tokens of that text that are used."""

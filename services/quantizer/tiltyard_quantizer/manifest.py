@@ -19,7 +19,7 @@ from tiltyard_quantizer.writing.receipts import Receipt
 
 # Increase a profile's when a change alters its values, so that old artifacts are not reused.
 # A profile that is not listed has version 1.
-ROUNDING_VERSIONS = {"fp8": 2, "w4a16": 2}
+ROUNDING_VERSIONS = {"fp8": 2, "w4a16": 2, "w4a16-calibrated": 2}
 
 
 class Manifest(TypedDict):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import yaml
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.services.quantizer.reference import dequantize
@@ -35,6 +36,10 @@ def role_play(tokenizer):
         yield tokenizer.apply_chat_template(messages, tokenize=False)
 
 
+def held_out(tokenizer):
+    return [*texts(tokenizer, HELD_OUT), *role_play(tokenizer)]
+
+
 def tensors_of(folder):
     shards = sorted(Path(folder).glob("*.safetensors"))
     return {name: tensor for file in shards for name, tensor in load_file(file).items()}
@@ -53,8 +58,8 @@ def dequantized(folder):
 class Original:
     def __init__(self, folder, samples=None):
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        held_out = [*texts(tokenizer, HELD_OUT), *role_play(tokenizer)][:samples]
-        self.sequences = [tokenizer(text, return_tensors="pt").input_ids for text in held_out]
+        chosen = held_out(tokenizer)[:samples]
+        self.sequences = [tokenizer(text, return_tensors="pt").input_ids for text in chosen]
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self._expected = list(self._predictions(self._model))
 
@@ -72,7 +77,12 @@ class Original:
         return torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean().item()
 
     def _predictions(self, model):
-        for sequence in self.sequences:
+        """Sequences of like length run together. No token sees the padding after it."""
+        by_length = sorted((each[0] for each in self.sequences), key=len)
+        for start in range(0, len(by_length), 5):
+            batch = by_length[start : start + 5]
             with torch.no_grad():
-                logits = model(sequence).logits[0]
-            yield logits.float().log_softmax(-1)
+                logits = model(pad_sequence(batch, batch_first=True)).logits
+            yield from (
+                x[: len(s)].float().log_softmax(-1) for x, s in zip(logits, batch, strict=True)
+            )

@@ -22,7 +22,10 @@ def test_w8a8_loads_in_transformers_and_stays_near_the_original(smol_instruct, t
 
 @pytest.mark.parametrize(
     "profile",
-    [pytest.param(each, marks=pytest.mark.soak) for each in ("fp8", "w4a16", "w4a16-calibrated")],
+    [
+        pytest.param(each, marks=pytest.mark.soak)
+        for each in ("fp8", "w4a16", "w4a16-calibrated", "w8a8-calibrated")
+    ],
 )
 def test_vllm_writes_sensible_text_from_each_other_profile(smol_instruct, tmp_path, profile):
     """`w8a8` is served by vLLM in `tests/life/test_on_kubernetes.py`."""

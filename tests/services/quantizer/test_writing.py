@@ -58,18 +58,28 @@ def test_a_killed_run_shows_nothing_and_resumes_at_its_last_shard(tiny_llama, tm
     assert {path.name for path in tmp_path.iterdir()} == {"out", "whole"}
 
 
-def test_a_stopped_calibration_resumes_to_the_same_bytes(tiny_llama, tmp_path):
-    stop, done, profile = threading.Event(), [], "w4a16-calibrated"
+@pytest.mark.parametrize("profile", ["w4a16-calibrated", "w8a8-calibrated"])
+@pytest.mark.parametrize("batch_tokens", [8192, 300])
+def test_a_stopped_calibration_resumes_to_the_same_bytes(
+    tiny_llama, tmp_path, monkeypatch, profile, batch_tokens
+):
+    monkeypatch.setattr("tiltyard_quantizer.calibration.backend._BATCH_TOKENS", batch_tokens)
+    stop, done = threading.Event(), []
+    layers = [
+        {plan.layer_of(s.tensor.name) for s in e.steps} for e in plan_of(tiny_llama, profile).shards
+    ]
+    (first_layer,) = [n for n, held in enumerate(layers) if 0 in held]
+    assert 1 not in layers[first_layer]
 
     def on_shard(file):
         done.append(file)
-        if len(done) == 4:
+        if len(done) == first_layer + 1:
             stop.set()
 
     with pytest.raises(StoppedError):
         quantized(tiny_llama, tmp_path / "out", profile, stop=stop, on_shard=on_shard)
     resumed = quantized(tiny_llama, tmp_path / "out", profile)
-    assert resumed["resumed_shards"] == 4
+    assert resumed["resumed_shards"] == first_layer + 1
     assert resumed["files"] == quantized(tiny_llama, tmp_path / "whole", profile)["files"]
 
 

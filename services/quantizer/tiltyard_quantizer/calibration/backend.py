@@ -1,47 +1,59 @@
-"""The calibrated backend runs GPTQ one layer at a time, as the shards ask for their matrices.
+"""The calibrated backend works one layer at a time, as the shards ask for their tensors.
 
 Each layer sees the outputs of the quantized layers before it. Memory follows one layer, and the
 weights come straight from the source, with no copy on disk.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 
 import torch
 
-from tiltyard_chassis.errors import BadInputError, StoppedError, TiltyardError, TransientError
-from tiltyard_chassis.store import Store
+from tiltyard_chassis.errors import BadInputError, StoppedError, TiltyardError
 from tiltyard_quantizer.backends import QuantizeResult, Write, not_finite_error, out_of_memory_error
 from tiltyard_quantizer.calibration import Calibration, gptq
-from tiltyard_quantizer.calibration.hessians import HessianCollector
+from tiltyard_quantizer.calibration.finished_shards import FinishedShards
+from tiltyard_quantizer.calibration.hessians import Inputs
 from tiltyard_quantizer.calibration.layers import LayeredModel, language_config
-from tiltyard_quantizer.calibration.tokens import token_sequences
+from tiltyard_quantizer.calibration.precision import DTYPES
+from tiltyard_quantizer.calibration.rounding import Rounded, pass_through, round_layer, round_matrix
+from tiltyard_quantizer.calibration.smoothing import Smoother
+from tiltyard_quantizer.calibration.tokens import packed_rows, token_sequences
 from tiltyard_quantizer.inspection.headers import Tensor
-from tiltyard_quantizer.planning.plan import Plan, Shard, Step, layer_of
-from tiltyard_quantizer.planning.profiles import MIN_SCALE, Scheme
+from tiltyard_quantizer.planning.plan import Plan, Step, layer_of
+from tiltyard_quantizer.planning.profiles import SMOOTHED, Scheme, plain_profile
 from tiltyard_quantizer.sources import ByteReader
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_BUFFER_DTYPES = {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
+_ALL_DTYPES = DTYPES | {
+    "F64": torch.float64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "BOOL": torch.bool,
+}
 _READ_BYTES = 2**24
+_BATCH_TOKENS = 8192
 
 
 class CalibratedBackend:
     """This backend reads whole layers by itself. One thread must call it, in the plan's order."""
 
     reads_ahead = True
+    files: Collection[str] = ()
+    """No range that `open` gives can be read in parts."""
 
     def __init__(
         self,
         plan: Plan,
+        scheme: Scheme,
         calibration: Calibration,
         device: str,
-        stored: "FinishedShards",
+        stored: FinishedShards,
         advance: Callable[[int], None],
     ) -> None:
         self._plan = plan
+        self._scheme = scheme
         self._calibration = calibration
         self._device = device
         self._stored = stored
@@ -49,80 +61,80 @@ class CalibratedBackend:
         self._layers: dict[int, list[Step]] = defaultdict(list)
         for step in plan.steps:
             self._layers[layer_of(step.tensor.name)].append(step)
+        self._kept = {
+            (s.tensor.file, s.tensor.start): s.tensor for s in plan.steps if not s.quantizes
+        }
+        self._batches = range(0)
+        self._smoother: Smoother | None = None
         self._next = 0
-        self._ready: dict[str, tuple[memoryview, QuantizeResult]] = {}
+        self._rounded: dict[Tensor, Rounded] = {}
+        self._smoothed: dict[Tensor, torch.Tensor] = {}
 
     def quantize(
         self, tensor: Tensor, scheme: Scheme, reader: ByteReader, write: Write
     ) -> QuantizeResult:
+        self._calibrate_up_to(tensor)
+        values, scales, error, norm = self._rounded.pop(tensor)
+        write(_bytes(values))
+        self._advance(tensor.size)
+        return QuantizeResult(_bytes(scales), error, norm)
+
+    def open(self, file: str, start: int, stop: int) -> AbstractContextManager[ByteReader]:
+        """Reads a tensor that is kept, as smoothing left it, and otherwise the source's bytes."""
+        if self._plan.profile == SMOOTHED and (tensor := self._kept.get((file, start))):
+            self._calibrate_up_to(tensor)
+            if tensor in self._smoothed:
+                return nullcontext(_MemoryReader(_bytes(self._smoothed.pop(tensor))))
+        return self._plan.checkpoint.source.open(file, start, stop)
+
+    def _calibrate_up_to(self, tensor: Tensor) -> None:
         with torch.no_grad(), self._translate_errors():
             while self._next <= layer_of(tensor.name):
-                self._ready.clear()
-                self._calibrate_layer(self._next, scheme)
+                self._calibrate_layer(self._next)
                 self._next += 1
-        packed, result = self._ready.pop(tensor.name)
-        write(packed)
-        self._advance(tensor.size)
-        return result
 
     @cached_property
     def _model(self) -> LayeredModel:
         checkpoint = self._plan.checkpoint
         config = language_config(checkpoint.config)
-        sequences = token_sequences(checkpoint, config, self._calibration)
+        rows = packed_rows(token_sequences(checkpoint, config, self._calibration))
         model = LayeredModel(config, self._device)
-        model.embed(checkpoint.tensors, min(self._plan.selection.quantized), self._read, sequences)
+        size = max(_BATCH_TOKENS // len(rows[0]), 1) if model.has_lean_layers else 1
+        # The last batch matters most, so it is the full one.
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)][::-1]
+        self._batches = range(len(batches))
+        if self._plan.profile == SMOOTHED:
+            heads = getattr(config, "num_attention_heads", 1)
+            self._smoother = Smoother(model, batches, heads)
+            batches += self._smoother.batches
+        model.embed(checkpoint.tensors, min(self._plan.selection.quantized), self._read, batches)
         return model
 
-    def _calibrate_layer(self, index: int, scheme: Scheme) -> None:
-        model, tensors = self._model, [step.tensor for step in self._layers[index]]
-        steps = {step.tensor: step for step in self._layers[index] if step.quantizes}
+    def _calibrate_layer(self, index: int) -> None:
+        model, steps = self._model, {step.tensor: step for step in self._layers[index]}
+        quantized = [tensor for tensor, step in steps.items() if step.quantizes]
+        self._rounded, self._smoothed = {}, {}
         if index >= len(model.layers):  # A speculative head, which transformers does not run.
-            for tensor in steps:
-                self._round({tensor: self._read(tensor).to(self._device).float()}, scheme)
+            for tensor in quantized:
+                weight = self._read(tensor).to(self._device).float()
+                self._rounded[tensor] = round_matrix(tensor, weight, self._scheme, Inputs(weight))
             return
         if all(step.outputs[0] in self._stored for step in steps.values()):
-            model.load(
-                index, tensors, lambda t: self._restore(steps[t]) if t in steps else self._read(t)
-            )
+            model.load(index, list(steps), lambda tensor: self._restore(steps[tensor]))
+            pass_through(model, index, self._batches, self._check_stop)
         else:
-            views = model.load(index, tensors, self._read)
-            pending = {views[tensor.name].data_ptr(): tensor for tensor in steps}
-            with HessianCollector(model.layers[index]) as collector:
-                model.run(index, self._check_stop)
-            for addresses, hessian, tokens in collector.results():
-                if sharing := [pending.pop(a) for a in addresses if a in pending]:
-                    self._round({t: views[t.name] for t in sharing}, scheme, hessian, tokens)
-            for tensor in pending.values():
-                self._round({tensor: views[tensor.name]}, scheme)
-        model.advance_past(index, self._check_stop)
-
-    def _round(
-        self,
-        weights: dict[Tensor, torch.Tensor],
-        scheme: Scheme,
-        hessian: torch.Tensor | None = None,
-        tokens: int = 0,
-    ) -> None:
-        """Rounds matrices with shared inputs together, and replaces each by its served values."""
-        self._check_stop()
-        first, stacked = next(iter(weights)), torch.cat(list(weights.values()))
-        if hessian is None:
-            hessian = stacked.new_zeros(first.shape[1], first.shape[1])
-        if not hessian.isfinite().all():
-            raise ArithmeticError(f"the inputs of {first.name} overflow")
-        values, scales = gptq.round_with_feedback(
-            stacked, hessian, tokens, scheme, _DTYPES[first.dtype], MIN_SCALE[first.dtype]
-        )
-        rows = [tensor.shape[0] for tensor in weights]
-        parts = zip(weights.items(), values.split(rows), scales.split(rows), strict=True)
-        for (tensor, weight), value, scale in parts:
-            scale = scale.to(_DTYPES[tensor.dtype])
-            served = gptq.dequantize(value, scale)
-            error, norm = (served - weight).square().sum().item(), weight.square().sum().item()
-            result = QuantizeResult(_bytes(scale), error, norm)
-            self._ready[tensor.name] = _bytes(gptq.pack(value)), result
-            weight.copy_(served)
+            views = model.load(index, list(steps), self._read)
+            if self._smoother:
+                kept = {
+                    t: views[t.name] for t in steps if t.name in views and not steps[t].quantizes
+                }
+                changed = self._smoother.smooth(index, kept)
+                self._smoothed = {t: kept[t].to(DTYPES[t.dtype]) for t in changed}
+            matrices = {tensor: views[tensor.name] for tensor in quantized}
+            self._rounded = round_layer(
+                model, index, self._batches, matrices, self._scheme, self._check_stop
+            )
+        model.layers[index].to("meta")
 
     def _read(self, tensor: Tensor) -> torch.Tensor:
         data = torch.empty(tensor.stop - tensor.start, dtype=torch.uint8)
@@ -130,22 +142,35 @@ class CalibratedBackend:
             for block in data.split(_READ_BYTES):
                 reader.fill(block.numpy().data)
                 self._check_stop()
-        values = data.view((_DTYPES | _BUFFER_DTYPES)[tensor.dtype])
+        values = data.view(_ALL_DTYPES[tensor.dtype])
         if tensor.transposed:
             columns, first = tensor.transposed
             values = values.view(-1, columns)[:, first : first + tensor.shape[0]].T.contiguous()
         values = values.view(tensor.shape)
-        if tensor.shape and not values.isfinite().all():
+        if tensor.shape and not _is_finite(values):
             raise not_finite_error(tensor)
         return values
 
     def _restore(self, step: Step) -> torch.Tensor:
-        packed, scales, *_ = step.outputs
-        values = torch.frombuffer(self._stored.read(packed), dtype=torch.uint8)
-        steps = torch.frombuffer(self._stored.read(scales), dtype=_DTYPES[scales.dtype])
-        return gptq.dequantize(
-            gptq.unpack(values.view(packed.shape[0], -1)), steps.view(scales.shape)
-        )
+        if not step.quantizes:
+            return (
+                self._read(step.tensor) if step.tensor.transposed else self._stored_as(step.tensor)
+            )
+        (rows, columns), (output, scales, *_) = step.tensor.shape, step.outputs
+        data = torch.frombuffer(self._stored.read(output), dtype=torch.uint8)
+        if self._scheme.bits == 4:
+            values = gptq.unpack(data.view(rows, -1))
+        else:
+            values = data.view(torch.int8).view(output.shape)
+        # Some layouts transpose the values, and repeat the scales.
+        steps = self._stored_as(scales).flatten()[
+            : rows * columns // (self._scheme.group_size or columns)
+        ]
+        return gptq.dequantize(values.T if output.transposed else values, steps.view(rows, -1))
+
+    def _stored_as(self, output: Tensor) -> torch.Tensor:
+        data = self._stored.read(output)
+        return torch.frombuffer(data, dtype=_ALL_DTYPES[output.dtype]).view(output.shape)
 
     def _check_stop(self) -> None:
         self._advance(0)
@@ -163,7 +188,8 @@ class CalibratedBackend:
             reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
             raise BadInputError(
                 f"{self._plan.checkpoint.source.name} cannot be calibrated ({reason}).",
-                "Check that transformers loads it, or use the profile w4a16.",
+                "Check that transformers loads it, or use the profile "
+                f"{plain_profile(self._plan.profile)}.",
             ) from error
 
 
@@ -171,23 +197,14 @@ def _bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.contiguous().view(torch.uint8).flatten().cpu().numpy().data
 
 
-class FinishedShards:
-    """This reads back finished shards, so that a resumed job need not calibrate them again."""
+def _is_finite(values: torch.Tensor) -> bool:
+    """The extremes show any NaN or infinity, and are far quicker to find."""
+    return not values.is_floating_point() or bool(torch.stack(values.aminmax()).isfinite().all())
 
-    def __init__(self, store: Store, folder: str, finished: Sequence[Shard]) -> None:
-        self._read_file = lru_cache(1)(lambda file: store.read(f"{folder}/{file}"))
-        self._outputs: dict[str, Tensor] = {}
-        for shard in finished:
-            start = len(shard.header)
-            for output in shard.layout:
-                self._outputs[output.name] = output._replace(file=shard.file, start=start)
-                start += output.size
 
-    def __contains__(self, output: Tensor) -> bool:
-        return output.name in self._outputs
+class _MemoryReader:
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
 
-    def read(self, output: Tensor) -> bytearray:
-        stored = self._outputs[output.name]
-        if (data := self._read_file(stored.file)) is None:
-            raise TransientError(f"{stored.file} is no longer in the store.", "Try again.")
-        return bytearray(memoryview(data)[stored.start : stored.stop])
+    def fill(self, buffer: memoryview) -> None:
+        buffer[:], self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]

@@ -1,81 +1,103 @@
 """GPTQ (Frantar et al., 2022) rounds a column, then spreads its error over the later ones.
 
-Columns go in the order of their inputs' energy. Scales are fixed beforehand, each by a search, so
-the result is in the same format as plain `w4a16` and is served by the same kernels.
+This is its LDL form (Chee et al., 2023), which needs one factorization and no inverse. Columns go
+in the order of their inputs' energy. Scales are fixed beforehand, so the result is in the same
+format as the plain profile's and is served by the same kernels.
 """
+
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 
+from tiltyard_quantizer.calibration.precision import fast_dtype
 from tiltyard_quantizer.planning.profiles import Scheme
 
-_BLOCK_COLUMNS = 128
-# A smaller scale clips a group's largest weights, and rounds all the others more finely.
-_CLIP_RATIOS = [1.05 - step / 20 for step in range(9)]
-_DAMPING = 0.01
+_BLOCK_COLUMNS = 64
+# A group's extreme weight is tried at each of these values. Past -8 it is clipped, and all the
+# others are rounded more finely. A positive extreme gets a negative scale, so that it too has the
+# longer side of -8..7, which takes a tenth off the squared error.
+_REACHES = [-7 - step / 10 for step in range(32)]
+# This share of the median input's energy is added to each. A few huge inputs would set a mean.
+_DAMPING = 0.15
 # With few tokens for its width, a Hessian's correlations are partly noise.
 _SHRINKAGE = 1.0
+# This share of each input's own energy keeps the huge ones from defeating a 32-bit factorization.
+_ROUNDOFF = 1e-5
+
+
+class Feedback(NamedTuple):
+    """All matrices that share their inputs share this."""
+
+    order: torch.Tensor
+    shares: torch.Tensor
+    """In that order, [i, j] is the share of column i's error that the later column j makes up."""
+    importance: torch.Tensor
+    """This is the cost of each column's squared error, once later ones have made up for it."""
+
+
+def feedback_for(hessian: torch.Tensor, ordinary: torch.Tensor, tokens: int) -> Feedback:
+    """`hessian` sums the outer products of the inputs. `ordinary` is the part of its diagonal
+    that comes from ordinary tokens, of which there were this many."""
+    columns, energy = len(hessian), hessian.diagonal()
+    order = energy.argsort(descending=True, stable=True)
+    # With the order reversed, the lower factor is the upper one that the feedback needs.
+    backwards = order.flip(0)
+    damped = hessian.index_select(0, backwards).index_select(1, backwards)
+    diagonal, typical = damped.diagonal(), ordinary.median()
+    added = _SHRINKAGE * columns / max(tokens, 1) * ordinary[backwards] + _DAMPING * typical
+    added += _ROUNDOFF * diagonal
+    for factor in (1, 10, 100):
+        diagonal += factor * added
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            pivots = lower.diagonal().clone()
+            importance = torch.empty_like(pivots).index_copy_(0, backwards, pivots.square())
+            return Feedback(order, lower.div_(pivots).flip(0, 1), importance / importance.mean())
+    # No input ever reached this matrix.
+    return Feedback(order, torch.zeros_like(hessian), torch.ones_like(energy))
+
+
+def choose_scales(
+    weight: torch.Tensor, importance: torch.Tensor, scheme: Scheme, dtype: torch.dtype, floor: float
+) -> torch.Tensor:
+    """Returns a scale in `dtype` for each group of each row."""
+    if scheme.group_size:
+        groups = weight.contiguous().unflatten(1, (-1, scheme.group_size))
+        by_group, reaches = importance.view(groups.shape[1:]), weight.new_tensor(_REACHES)
+        scales = _kernels(weight).search_scales(groups, by_group, reaches, _highest(scheme))
+    else:
+        scales = weight.abs().amax(1, keepdim=True) / scheme.qmax
+    return torch.where(scales.abs() < floor, floor, scales).to(dtype)
 
 
 def round_with_feedback(
-    weight: torch.Tensor,
-    hessian: torch.Tensor,
-    tokens: int,
-    scheme: Scheme,
-    dtype: torch.dtype,
-    min_scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns values in -8..7 and scales in `dtype`. `hessian` sums the inputs' outer products."""
-    columns = weight.shape[1]
-    energy = hessian.diagonal()
-    energy = energy / energy.mean() + _DAMPING if energy.any() else torch.ones_like(energy)
-    scales = _search_scales(weight, energy, scheme, dtype, min_scale)
-    order = energy.argsort(descending=True, stable=True)
-    feedback = _feedback(hessian, order, _SHRINKAGE * columns / max(tokens, 1))
-
-    # Transposed, so that a column is contiguous.
-    remaining, steps = weight.T[order].contiguous(), scales.float().T.contiguous()
-    values = torch.empty_like(remaining)
-    groups = (order // scheme.group_size).tolist()
-    for start in range(0, columns, _BLOCK_COLUMNS):
-        stop = min(start + _BLOCK_COLUMNS, columns)
-        for i in range(start, stop):
-            column, step = remaining[i], steps[groups[i]]
-            value = torch.div(column, step, out=values[i]).round_().clamp_(-8, 7)
-            column.addcmul_(value, step, value=-1)
-            remaining[i + 1 : stop].addr_(feedback[i, i + 1 : stop], column, alpha=-1)
-        remaining[stop:].addmm_(feedback[start:stop, stop:].T, remaining[start:stop], alpha=-1)
-    return values[order.argsort()].T.to(torch.int8).contiguous(), scales
-
-
-def _search_scales(
-    weight: torch.Tensor, energy: torch.Tensor, scheme: Scheme, dtype: torch.dtype, min_scale: float
+    weight: torch.Tensor, scales: torch.Tensor, feedback: Feedback, scheme: Scheme
 ) -> torch.Tensor:
-    groups = weight.unflatten(1, (-1, scheme.group_size))
-    absmax_scales = groups.abs().amax(-1, keepdim=True) / scheme.qmax
-    best, least = absmax_scales, torch.full_like(absmax_scales, torch.inf)
-    for ratio in _CLIP_RATIOS:
-        scales = (absmax_scales * ratio).clamp_(min=min_scale).to(dtype).float()
-        residual = (groups / scales).round_().clamp_(-8, 7).mul_(scales).sub_(groups)
-        cost = residual.square_().mul_(energy.view(-1, scheme.group_size)).sum(-1, keepdim=True)
-        best, least = torch.where(cost <= least, scales, best), torch.minimum(cost, least)
-    return torch.squeeze(best, -1).to(dtype)
+    """Returns the matrix's values, as int8."""
+    (order, shares, _), kernels = feedback, _kernels(weight)
+    # Transposed, so that a column is contiguous.
+    weights, steps = weight.T.contiguous(), scales.float().T.contiguous()
+    errors = torch.empty_like(weights, dtype=fast_dtype(weight.device))
+    values = torch.empty_like(weights, dtype=torch.int8)
+    groups = order // (scheme.group_size or len(order))
+    for start in range(0, len(order), _BLOCK_COLUMNS):
+        block = slice(start, start + _BLOCK_COLUMNS)
+        original = weights.index_select(0, order[block])
+        targets = original + shares[:start, block].to(errors.dtype).T @ errors[:start]
+        within, step = shares[block, block].contiguous(), steps.index_select(0, groups[block])
+        kernels.round_block(targets, original, step, within, values[block], _highest(scheme))
+        errors[block] = targets
+    return values.index_select(0, order.argsort()).T.contiguous()
 
 
-def _feedback(hessian: torch.Tensor, order: torch.Tensor, shrinkage: float) -> torch.Tensor:
-    """Returns a matrix whose row i gives the share of column i's error for each later column."""
-    # With the order reversed, one factorization and one inverse give the inverse's upper factor.
-    backwards = order.flip(0)
-    damped = hessian[backwards[:, None], backwards]
-    diagonal = damped.diagonal()
-    identity = torch.eye(len(order), device=hessian.device)
-    for damping in (_DAMPING, 10 * _DAMPING, 100 * _DAMPING):
-        diagonal += shrinkage * diagonal + damping * diagonal.mean()
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        if not failed:
-            upper: torch.Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
-            upper = upper.flip(0, 1)
-            return upper / upper.diagonal()[:, None]
-    return identity  # No input ever reached this matrix.
+def _highest(scheme: Scheme) -> int:
+    return (1 << scheme.bits - 1) - 1
+
+
+def _kernels(weight: torch.Tensor) -> Any:
+    """Each module imports its own compiler, and a machine may have only one of the two."""
+    return import_module(f"{__package__}.{'gpu' if weight.is_cuda else 'cpu'}_kernels")
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:
@@ -89,4 +111,4 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     groups = torch.unflatten(values, 1, (scales.shape[1], -1))
-    return (groups * scales.float()[..., None]).flatten(1)
+    return groups.float().mul_(scales.float()[..., None]).flatten(1)

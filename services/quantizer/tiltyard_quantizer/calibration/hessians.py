@@ -1,72 +1,122 @@
 """This module hooks a layer, and sums the outer products of each matrix's inputs."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
+from tiltyard_quantizer.calibration.gptq import Feedback, feedback_for
+from tiltyard_quantizer.calibration.precision import fast_dtype
 
-class InputStats(NamedTuple):
-    addresses: list[int]
-    """These are the `data_ptr` values of the matrices that share these inputs."""
-    hessian: torch.Tensor
-    tokens: int
+# A few tokens have inputs up to a hundred times as long as the median, mostly a row's first ones.
+# All later tokens attend to those, so their errors count for more. They would also drown the others
+# in a sum of 16 bits, and in the damping, so they are summed apart.
+_FIRST_TOKENS = 4
+_FIRST_WEIGHT = 30.0
+_LONGEST = 4.0
+_STRIP_COLUMNS = 256
 
 
-class HessianCollector:
-    """This context manager collects Hessians. Q, K and V share an input, and so a Hessian."""
+class Inputs:
+    """This sums up the inputs of the matrices that share them, such as Q, K and V."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, like: torch.Tensor) -> None:
+        self._tokens = 0
+        self._lower = torch.zeros((like.shape[-1],) * 2, device=like.device)
+        self._apart = [self._lower[:0].clone()]
+
+    def add(self, given: torch.Tensor) -> "Inputs":
+        """`given` is [rows, tokens, channels], or [tokens, channels] where positions are lost."""
+        if not given.numel():
+            return self
+        lengths = torch.linalg.vector_norm(given, dim=-1)
+        weights = (lengths > _LONGEST * lengths.median()).float()
+        if given.dim() == 3:
+            weights[:, :_FIRST_TOKENS] = _FIRST_WEIGHT**0.5
+        rows, weights = given.flatten(0, -2), weights.flatten()
+        apart = weights.nonzero()[:, 0]
+        self._apart.append(rows[apart].float() * weights[apart, None])
+        rows = rows.to(fast_dtype(rows.device), copy=True).index_fill_(0, apart, 0)
+        # The sum is symmetric, so only the strips of its lower half are computed.
+        for start in range(0, rows.shape[1], _STRIP_COLUMNS):
+            stop = start + _STRIP_COLUMNS
+            self._lower[start:stop, :stop] += rows[:, start:stop].T @ rows[:, :stop]
+        self._tokens += len(rows) - len(apart)
+        return self
+
+    @cached_property
+    def feedback(self) -> Feedback:
+        """No inputs can be added after this."""
+        lower, apart = self._lower.tril_(), torch.cat(self._apart)
+        del self._lower, self._apart
+        ordinary = lower.diagonal().clone()
+        hessian = (lower + lower.tril(-1).T).addmm_(apart.T, apart)
+        if not hessian.diagonal().isfinite().all():
+            raise ArithmeticError("a matrix's inputs overflow")
+        return feedback_for(hessian, ordinary, self._tokens)
+
+
+class InputCollector:
+    """This context manager hooks a layer. It knows a matrix by its `data_ptr`."""
+
+    def __init__(self, layer: nn.Module, wanted: Collection[int]) -> None:
+        self.inputs: dict[int, Inputs] = {}
+        self.before_use: Callable[[int, Inputs], None] | None = None
+        """Set this for the last batch, and it gets each matrix just before the layer uses it."""
         self._layer = layer
+        self._wanted = wanted
         self._hooks: list[Any] = []
-        self._stats: dict[nn.Module, InputStats] = {}
-        self._last: tuple[torch.Tensor, nn.Module] | None = None
+        self._last: tuple[torch.Tensor, Inputs] | None = None
         self._routed: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
-    def __enter__(self) -> "HessianCollector":
+    def __enter__(self) -> "InputCollector":
         for module in self._layer.modules():
-            if isinstance(module, nn.Linear):
-                self._hooks.append(module.register_forward_pre_hook(self._before_linear))
-            elif isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
+            if isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
                 self._hooks.append(module.register_forward_pre_hook(self._before_experts))
+            elif (weight := getattr(module, "weight", None)) is not None and weight.dim() == 2:
+                self._hooks.append(module.register_forward_pre_hook(self._before_matrix))
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._last = None
         for hook in self._hooks:
             hook.remove()
 
-    def results(self) -> Iterator[InputStats]:
-        while self._stats:
-            yield self._stats.popitem()[1]
-        for experts, calls in self._routed.items():
-            yield from _each_expert(experts, *map(torch.cat, zip(*calls, strict=True)))
-
-    def _before_linear(self, module: Any, arguments: tuple[torch.Tensor, ...]) -> None:
-        inputs, address = arguments[0], module.weight.data_ptr()
-        if self._last and self._last[0] is inputs and self._last[1] is not module:
-            if address not in (addresses := self._stats[self._last[1]].addresses):
-                addresses.append(address)
+    def _before_matrix(self, module: Any, arguments: tuple[torch.Tensor, ...]) -> None:
+        if not arguments or (address := module.weight.data_ptr()) not in self._wanted:
             return
-        self._last, rows = (inputs, module), inputs.flatten(0, -2)
-        if stats := self._stats.get(module):
-            stats.hessian.addmm_(rows.T, rows)
-            self._stats[module] = stats._replace(tokens=stats.tokens + len(rows))
-        else:
-            self._stats[module] = InputStats([address], rows.T @ rows, len(rows))
+        given = arguments[0]
+        with torch.autocast(given.device.type, enabled=False):
+            if not (self._last and self._last[0] is given):
+                inputs = self.inputs.get(address) or Inputs(given)
+                self._last = given, inputs.add(given)
+            self.inputs[address] = self._last[1]
+            if self.before_use:
+                self.before_use(address, self.inputs.pop(address))
 
     def _before_experts(self, module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         # Hundreds of Hessians would not fit, so the inputs are kept and each is made in its turn.
-        if len(arguments) == 3:
-            self._routed.setdefault(module, []).append((arguments[0], arguments[1]))
+        if len(arguments) != 3:
+            return
+        self._routed.setdefault(module, []).append((arguments[0], arguments[1]))
+        if self.before_use:
+            with torch.autocast(arguments[0].device.type, enabled=False):
+                for address, inputs in _each_expert(module, self._routed.pop(module)):
+                    self.before_use(address, inputs)
 
 
-def _each_expert(experts: Any, inputs: torch.Tensor, chosen: torch.Tensor) -> Iterator[InputStats]:
-    if experts.gate_up_proj.shape[2] != inputs.shape[1] or not hasattr(experts, "act_fn"):
+def _each_expert(
+    experts: Any, calls: list[tuple[torch.Tensor, torch.Tensor]]
+) -> Iterator[tuple[int, Inputs]]:
+    given, chosen = map(torch.cat, zip(*calls, strict=True))
+    if experts.gate_up_proj.shape[2] != given.shape[1] or not hasattr(experts, "act_fn"):
         return
     for index, gate_up in enumerate(experts.gate_up_proj):
-        rows = inputs[(chosen == index).any(-1)]
-        gate, up = gate_up.chunk(2)
-        inner = experts.act_fn(rows @ gate.T) * (rows @ up.T)
-        yield InputStats([gate.data_ptr(), up.data_ptr()], rows.T @ rows, len(rows))
-        yield InputStats([experts.down_proj[index].data_ptr()], inner.T @ inner, len(rows))
+        rows = given[(chosen == index).any(-1)].to(fast_dtype(given.device))
+        (gate, up), shared = gate_up.chunk(2), Inputs(rows).add(rows)
+        yield gate.data_ptr(), shared
+        yield up.data_ptr(), shared
+        inner = experts.act_fn(rows @ gate.to(rows).T) * (rows @ up.to(rows).T)
+        yield experts.down_proj[index].data_ptr(), Inputs(inner).add(inner)

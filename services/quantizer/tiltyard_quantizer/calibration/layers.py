@@ -1,7 +1,7 @@
 """`LayeredModel` runs a transformers model with only one layer in memory at a time."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,8 @@ from tiltyard_quantizer.inspection.configs import Config
 from tiltyard_quantizer.inspection.headers import Tensor
 
 Read = Callable[[Tensor], torch.Tensor]
+# A batch is one sequence of tokens, or several of one length.
+Batch = list[int] | list[list[int]]
 
 # Checkpoints store experts one by one, and transformers holds them fused.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)[._]weight")
@@ -43,7 +45,7 @@ class LayeredModel:
         self._prefix = ""
 
     def embed(
-        self, tensors: list[Tensor], example: str, read: Read, sequences: list[list[int]]
+        self, tensors: list[Tensor], example: str, read: Read, sequences: Sequence[Batch]
     ) -> None:
         """Embeds the sequences, and records the masks and positions that each layer receives.
 
@@ -62,7 +64,8 @@ class LayeredModel:
         recorders[-1].is_last = True
         for sequence in sequences:
             with suppress(_StopForward):
-                self._model(torch.tensor([sequence], device=self._device), use_cache=False)
+                tokens = torch.atleast_2d(torch.tensor(sequence, device=self._device))
+                self._model(tokens, use_cache=False)
         self._states = [arguments[0] for arguments, _ in recorders[0].calls]
         self._calls = [[(a[1:], k) for a, k in recorder.calls] for recorder in recorders]
         for recorder in recorders:
@@ -93,11 +96,33 @@ class LayeredModel:
 
     def run(self, index: int, after_each: Callable[[], None]) -> list[torch.Tensor]:
         outputs = []
-        for state, (arguments, keywords) in zip(self._states, self._calls[index], strict=True):
-            output = self.layers[index](state, *arguments, **keywords)
-            outputs.append(output if isinstance(output, torch.Tensor) else output[0])
+        for batch in range(len(self._states)):
+            outputs.append(self.run_batch(index, batch))
             after_each()
         return outputs
+
+    def run_batch(self, index: int, batch: int) -> torch.Tensor:
+        arguments, keywords = self._calls[index][batch]
+        output = self.layers[index](self._states[batch], *arguments, **keywords)
+        hidden: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
+        return hidden
+
+    def states(self, batch: int) -> torch.Tensor:
+        return self._states[batch]
+
+    def set_states(self, batch: int, hidden: torch.Tensor) -> None:
+        self._states[batch] = hidden
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._device)
+
+    @property
+    def has_lean_layers(self) -> bool:
+        """Plain attention and the scans of state-space layers take far more memory for a token."""
+        names = (name for layer in self.layers for name, _ in layer.named_parameters())
+        scans = any(name.endswith("A_log") for name in names)
+        return self._model.config._attn_implementation == "sdpa" and not scans
 
     def advance_past(self, index: int, after_each: Callable[[], None]) -> None:
         """Passes the hidden states through the layer's current weights, and frees the layer."""
@@ -113,7 +138,7 @@ class LayeredModel:
 
 
 class _StopForward(Exception):
-    """This is_last the forward pass at the last layer, since the rest need not run."""
+    """This ends the forward pass at the last layer, since the rest need not run."""
 
 
 class _Recorder(nn.Module):

@@ -18,7 +18,7 @@ from tiltyard_chassis.files.conversations import (
 from tiltyard_chassis.files.tables import read_table
 from tiltyard_chassis.files.text import read_utf8
 from tiltyard_quantizer.calibration import DEFAULT_TOKENS, Calibration, Message
-from tiltyard_quantizer.planning.profiles import CALIBRATED
+from tiltyard_quantizer.planning.profiles import CALIBRATED_PROFILES
 
 BUILT_IN = Path(__file__).with_name("built_in.jsonl")
 MAX_FILE_BYTES = 2**26
@@ -31,9 +31,9 @@ def calibration_for(
     profile: str, file: Path | None = None, tokens: int = DEFAULT_TOKENS
 ) -> Calibration | None:
     """Returns the profile's calibration text, or None if it needs none."""
-    if profile != CALIBRATED:
+    if profile not in CALIBRATED_PROFILES:
         return None
-    require_extra("engine", f"The profile {CALIBRATED}", "torch", "transformers")
+    require_extra("engine", f"The profile {profile}", "torch", "transformers")
     samples = read_samples(file or BUILT_IN)
     digest = xxh3_64_hexdigest(json.dumps([samples, tokens]).encode())
     return Calibration(f"{'file' if file else 'built-in'}:{digest}", samples, tokens)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import chain, islice
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from tiltyard_chassis.errors import BadInputError, ModelFilesError, PromptLimitError
-from tiltyard_chassis.prompting.chat_template import ChatTemplate
 from tiltyard_quantizer.calibration import Calibration, Message
 from tiltyard_quantizer.inspection.checkpoint import ModelCheckpoint
 from tiltyard_quantizer.inspection.configs import context_length
 
 MAX_SEQUENCE_TOKENS = 1024
+_ROW_TOKENS = 256
 
 
 def token_sequences(
@@ -34,13 +35,27 @@ def token_sequences(
     return sequences
 
 
+def packed_rows(sequences: list[list[int]], shortest: int = _ROW_TOKENS) -> list[list[int]]:
+    """Returns rows of one length, which run as a batch with no padding.
+
+    Each row starts as a sequence does, since a model treats its first token unlike any other. The
+    other sequences fill the rows' ends. Fewer tokens than there are rows are left over.
+    """
+    total, longest = sum(map(len, sequences)), max(map(len, sequences))
+    count = -(-total // max(longest, shortest))
+    length, by_length = total // count, sorted(sequences, key=len, reverse=True)
+    starts = by_length[:count]
+    filler = chain(*by_length[count:], *(start[length:] for start in starts))
+    return [[*start[:length], *islice(filler, max(length - len(start), 0))] for start in starts]
+
+
 def _tokenizer(checkpoint: ModelCheckpoint, config: Any) -> Any:
     if not any(
         name.startswith(("tokenizer.", "vocab.", "spiece.")) for name in checkpoint.auxiliary_files
     ):
         raise BadInputError(
             f"{checkpoint.source.name} has no tokenizer, which calibration needs.",
-            "Save its tokenizer beside it, or use the profile w4a16.",
+            "Save its tokenizer beside it, or use a profile that needs no calibration.",
         )
     with tempfile.TemporaryDirectory(prefix="tiltyard-tokenizer-") as folder:
         for name, data in checkpoint.auxiliary_files.items():
@@ -63,6 +78,8 @@ def _chunks(
 
 
 def _templated(tokenizer: Any, messages: list[Message]) -> str | None:
+    from tiltyard_chassis.prompting.chat_template import ChatTemplate  # It needs pydantic.
+
     named = {n: text for n, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     arguments = {"add_generation_prompt": False, "tools": None, "documents": None}
     try:

@@ -23,7 +23,7 @@ from tiltyard_quantizer.planning.layouts import (
     quantized_outputs,
 )
 from tiltyard_quantizer.planning.profiles import (
-    CALIBRATED,
+    CALIBRATED_PROFILES,
     GROUP_SIZES,
     WEIGHT_TYPES,
     quantization_config,
@@ -116,7 +116,7 @@ def make_plan(
 ) -> Plan:
     model_type = checkpoint.config["model_type"]
     tensors, selection = _select_tensors(checkpoint, profile, max_group_size)
-    if profile == CALIBRATED:
+    if calibrated := profile in CALIBRATED_PROFILES:
         tensors = sorted(tensors, key=lambda tensor: layer_of(tensor.name))
     steps = [
         Step(tensor, quantized_outputs(tensor, selection.scheme, model_type))
@@ -124,13 +124,11 @@ def make_plan(
         else Step(tensor, (tensor,))
         for tensor in tensors
     ]
-    groups = _split_into_shards(steps)
+    groups = _split_into_shards(steps, whole_layers=calibrated)
     files = [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))]
     shards = [
         # Calibration reads a layer's matrices ahead by itself, so no range may include them.
-        make_shard(
-            file, [[step] for step in group] if profile == CALIBRATED else _byte_ranges(group)
-        )
+        make_shard(file, [[step] for step in group] if calibrated else _byte_ranges(group))
         for file, group in zip(files if groups[1:] else [SINGLE_FILE], groups, strict=True)
     ]
 
@@ -208,13 +206,16 @@ def breaks_alignment(output: Tensor) -> bool:
     return output.size % 8 != 0
 
 
-def _split_into_shards(steps: Sequence[Step]) -> list[list[Step]]:
+def _split_into_shards(steps: Sequence[Step], *, whole_layers: bool) -> list[list[Step]]:
+    """A calibrated layer's tensors suit only one another, so a resumed job needs all or none."""
     total = sum(step.tensor.size for step in steps)
     target = min(max(total // TARGET_SHARDS, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
     groups: list[list[Step]] = [[]]
     filled = 0
     for step in steps:
         is_full = filled > target // 8 and filled + step.tensor.size // 2 > target
+        if is_full and whole_layers:
+            is_full = not layer_of(groups[-1][-1].tensor.name) == layer_of(step.tensor.name) >= 0
         if is_full and not _shares_bytes_with_previous(step):
             groups.append([])
             filled = 0

@@ -27,7 +27,16 @@ class Scheme(NamedTuple):
 
 
 CALIBRATED = "w4a16-calibrated"
-WEIGHT_TYPES = {"w8a8": "int8", "fp8": "fp8", "w4a16": "int4", CALIBRATED: "int4", "none": None}
+SMOOTHED = "w8a8-calibrated"
+CALIBRATED_PROFILES = (SMOOTHED, CALIBRATED)
+WEIGHT_TYPES = {
+    "w8a8": "int8",
+    SMOOTHED: "int8",
+    "fp8": "fp8",
+    "w4a16": "int4",
+    CALIBRATED: "int4",
+    "none": None,
+}
 # vLLM's 4-bit kernels accept these group sizes. Larger groups store fewer scales.
 GROUP_SIZES = (128, 64, 32)
 # A group of zeros still needs a scale that its dtype holds and whose reciprocal is finite.
@@ -43,6 +52,11 @@ def parse_profile(text: str) -> str:
             f"There is no profile {text!r}.", f"Use one of {', '.join(WEIGHT_TYPES)}."
         )
     return profile
+
+
+def plain_profile(profile: str) -> str:
+    """Returns the profile with the same format that needs no calibration."""
+    return profile.removesuffix("-calibrated")
 
 
 def quantization_config(scheme: Scheme, ignore: list[str]) -> dict[str, Any]:

@@ -10,7 +10,13 @@ class ByteReader(Protocol):
         """Fills the whole buffer with the next bytes of the range."""
 
 
-class Source(Protocol):
+class Ranges(Protocol):
+    files: Collection[str]
+
+    def open(self, file: str, start: int, stop: int) -> AbstractContextManager[ByteReader]: ...
+
+
+class Source(Ranges, Protocol):
     """A source is one version of a model's files. Every call blocks, and is thread-safe."""
 
     name: str
@@ -19,11 +25,8 @@ class Source(Protocol):
     """This is the commit, if there is one."""
     version: str
     """The version changes whenever any file does."""
-    files: Collection[str]
     remote: bool
     """Remote reads wait on a network, so more of them should run than there are cores."""
 
     def peek(self, file: str, limit: int) -> tuple[bytes, int]:
         """Returns up to `limit` bytes from the start of a file, and the file's whole size."""
-
-    def open(self, file: str, start: int, stop: int) -> AbstractContextManager[ByteReader]: ...

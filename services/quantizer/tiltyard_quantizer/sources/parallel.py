@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tiltyard_quantizer.sources import ByteReader, Source
+from tiltyard_quantizer.sources import ByteReader, Ranges
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -19,7 +19,7 @@ PART_BYTES = 2**23
 
 @contextmanager
 def open_in_parallel(
-    source: Source, file: str, start: int, stop: int, connections: int
+    source: Ranges, file: str, start: int, stop: int, connections: int
 ) -> Iterator[ByteReader]:
     """Opens a range. It holds a part in memory for each connection, and one more."""
     # A file that is not listed is computed as it is read, so each part would start it again.

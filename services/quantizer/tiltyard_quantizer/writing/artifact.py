@@ -32,6 +32,7 @@ from tiltyard_quantizer.manifest import (
     write_manifest,
 )
 from tiltyard_quantizer.planning.plan import Plan, Shard
+from tiltyard_quantizer.sources import Ranges
 from tiltyard_quantizer.threads import in_threads, usable_cores
 from tiltyard_quantizer.writing.receipts import Receipt, Receipts
 from tiltyard_quantizer.writing.shards import write_shard
@@ -129,13 +130,17 @@ def _write_files(
             options.on_progress(done, total)
 
     backend: Backend | None = None
+    ranges: Ranges = source
     min_threads = IO_THREADS if source.remote or options.durable else 1
     threads = options.threads or min(max(usable_cores(), min_threads), MAX_THREADS)
     if options.calibration and plan.selection.scheme:
-        from tiltyard_quantizer.calibration.backend import CalibratedBackend, FinishedShards
+        from tiltyard_quantizer.calibration.backend import CalibratedBackend
+        from tiltyard_quantizer.calibration.finished_shards import FinishedShards
 
         stored = FinishedShards(store, folder, [s for s in plan.shards if s.file in finished])
-        backend = CalibratedBackend(plan, options.calibration, options.device, stored, advance)
+        backend = ranges = CalibratedBackend(
+            plan, plan.selection.scheme, options.calibration, options.device, stored, advance
+        )
         threads = 1
     else:
         # The largest go first, so that no thread is left with one at the end.
@@ -152,7 +157,7 @@ def _write_files(
         connections = round(threads * shard.source_bytes / unread) if source.remote else 1
         with store.upload(f"{folder}/{shard.file}", shard.size) as upload:
             receipt = write_shard(
-                shard, plan.selection.scheme, source, upload, backend, advance, connections
+                shard, plan.selection.scheme, ranges, upload, backend, advance, connections
             )
             closing = perf_counter()
         receipt["seconds"]["write"] += perf_counter() - closing

@@ -12,7 +12,7 @@ from tiltyard_quantizer.backends.cpu.backend import CpuBackend
 from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.plan import Shard, Step, breaks_alignment
 from tiltyard_quantizer.planning.profiles import Scheme
-from tiltyard_quantizer.sources import ByteReader, Source
+from tiltyard_quantizer.sources import ByteReader, Ranges
 from tiltyard_quantizer.sources.parallel import open_in_parallel
 from tiltyard_quantizer.writing.receipts import Receipt
 
@@ -20,7 +20,7 @@ from tiltyard_quantizer.writing.receipts import Receipt
 def write_shard(
     shard: Shard,
     scheme: Scheme | None,
-    source: Source,
+    source: Ranges,
     upload: Upload,
     backend: Backend | None,
     advance: Callable[[int], None],
