@@ -24,7 +24,8 @@ STAGES = ("quantize", "deploy", "check")
 
 
 def candidates(folder, rank):
-    spec = {"model_repo": SMOL_INSTRUCT, "skip": ["profile", "safety"], "generation_params": LIMITS}
+    skipped = ["profile", "safety", "fidelity"]
+    spec = {"model_repo": SMOL_INSTRUCT, "skip": skipped, "generation_params": LIMITS}
     for number in range(EACH):
         params = LIMITS | {"temperature": 0.5 + number / 20}
         yield f"variation-{number}", spec | {"generation_params": params}

@@ -65,6 +65,8 @@ class Gate(NamedTuple):
             return self._miss_by_bound(record, _BOUNDS[self.figure])
         if value is not None and _COMPARISONS[self.comparison](value, self.bound):
             return None
+        if value is None and self.figure.startswith("fidelity.") and not record.fidelity:
+            return f"{self} (not measured. {record.fidelity_reason})"
         if value is None:
             return f"{self} (not measured)"
         if record.safety and self.figure in ("family_friendly_score", "safety.score"):

@@ -9,8 +9,9 @@ import pytest
 from tests.simulation.engines import VirtualEngines, simulated_original
 from tests.simulation.world import SERVICES, open_world
 from tests.support.virtual import ok, record, refused, submit, virtual
+from tiltyard.client.gates import parse_gate
 from tiltyard_chassis.inference.errors import EngineError
-from tiltyard_schemas import Profiled, StageStarted, StressChecked
+from tiltyard_schemas import Profiled, StageStarted, StressChecked, SubmissionRecord
 
 ON = {"measure_fidelity": True}
 
@@ -136,6 +137,7 @@ async def test_where_it_cannot_run_there_is_a_reason_and_no_failure(models, monk
             assert (shown["fidelity"], shown["ineligible_reason"]) == (None, None)
             said = "needs torch" if lack == "torch" else "does not report prompt_logprobs"
             assert said in shown["fidelity_reason"]
+            assert said in parse_gate("fidelity.kl<=1").miss(SubmissionRecord(**shown))
 
 
 @virtual

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tiltyard_chassis.errors import StoppedError, TiltyardError
 from tiltyard_chassis.fidelity import REFERENCE_TOP, UnmeasurableError
@@ -78,10 +80,37 @@ class _StreamedModel(LayeredModel):
         self._weights, self._progress, self._done = weights, progress, 0
         self._prefix = parent_of(language_stacks(weights.tensors)[0])
         self._prefix = self._prefix.removesuffix(parent_of(f"{self._path}."))
-        self._stored = {tensor.name: tensor for tensor in weights.tensors}
+        self._stored = self._by_loaded_name(weights.tensors)
+        self._renamed = [tensor._replace(name=name) for name, tensor in self._stored.items()]
         if not (embedding := token_embedding(weights.tensors)):
             raise LookupError("the checkpoint has no token embedding")
         self._embedding = embedding
+
+    def _by_loaded_name(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        """transformers renames some families' tensors as it loads them."""
+        known, changes = self._model.state_dict(), get_model_conversion_mapping(self._model)
+        renamings = [each for each in changes if isinstance(each, WeightRenaming)]
+
+        def loaded(name: str) -> str:
+            inner = name.removeprefix(self._prefix)
+            if not name.startswith(self._prefix) or inner in known:
+                return name
+            renamed, _ = rename_source_key(inner, renamings, [])
+            return f"{self._prefix}{renamed}" if renamed in known else name
+
+        return {loaded(tensor.name): tensor for tensor in tensors}
+
+    def _materialize(self, module: nn.Module) -> None:
+        """A buffer that nothing computes is left as NaN, so that it cannot pass for a result."""
+        module.to_empty(device=self._device)
+        buffers = [each.fill_(torch.nan) for each in module.buffers() if each.is_floating_point()]
+        for part in module.modules():
+            if next(part.buffers(recurse=False), None) is not None:
+                self._model._init_weights(part)
+        # Falcon-H1 fills its layers' buffers from the top.
+        bare = next(self._model.parameters(recurse=False), None) is None
+        if bare and module is not self._model and any(each.isnan().any() for each in buffers):
+            self._model._init_weights(self._model)
 
     def outputs(self, sequences: list[list[int]]) -> Any:
         """Returns the model's output, with a hidden state for each token that has a next one."""
@@ -126,10 +155,14 @@ class _StreamedModel(LayeredModel):
     def _load_layer(self, index: int, layer: nn.Module, _: Any) -> None:
         def read(tensor: Tensor) -> torch.Tensor:
             self._report()
-            return self._weights.read(tensor)
+            return self._weights.read(self._stored[tensor.name])
 
-        views = self.load(index, self._weights.tensors, read)
-        names = {view.data_ptr(): name for name, view in views.items()}
+        views = self.load(index, self._renamed, read)
+        filled = {view.untyped_storage().data_ptr() for view in views.values()}
+        for key, value in layer.state_dict().items():
+            if value.untyped_storage().data_ptr() not in filled:
+                raise LookupError(f"the checkpoint has no {key} for layer {index}")
+        names = {view.data_ptr(): self._stored[name].name for name, view in views.items()}
         for part in layer.modules():
             weight = getattr(part, "weight", None)
             name = names.get(weight.data_ptr()) if isinstance(weight, torch.Tensor) else None
