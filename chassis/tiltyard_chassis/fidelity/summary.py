@@ -19,7 +19,7 @@ USUAL_LIMITS = {
     "w4a16": 1.0,
     "w4a16-calibrated": 0.4,
 }
-"""A model is flagged above these. Each is about three times what the profile costs a model of 135M
+"""A model is flagged above these. Each is several times what the profile costs a model of 135M
 parameters, and larger models lose less."""
 _ADAPTER_MARGIN = 1.1
 """Rounding can undo part of a weak adapter by chance, so the base must be clearly the closer."""

@@ -4,13 +4,14 @@ It needs only torch, transformers and numpy.
 """
 
 import gc
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -54,7 +55,7 @@ def predict(
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
         raise UnmeasurableError(
             f"{name} cannot be run one layer at a time ({reason}).",
-            "The fidelity page lists the architectures that can.",
+            "Compare its replies with the original's instead.",
         ) from error
     else:
         if not logprobs[:, 0].isfinite().all():
@@ -75,7 +76,7 @@ class _StreamedModel(LayeredModel):
     each layer just before it runs, and free it afterwards."""
 
     def __init__(self, weights: Weights, device: str, progress: Progress) -> None:
-        self._config = language_config(weights.config)
+        self._config = language_config(json.loads(json.dumps(weights.config), object_hook=_decoded))
         super().__init__(self._config, device)
         self._weights, self._progress, self._done = weights, progress, 0
         self._prefix = parent_of(language_stacks(weights.tensors)[0])
@@ -208,8 +209,8 @@ class _StreamedModel(LayeredModel):
             return lambda linear: linear(outputs.last_hidden_state)
         with torch.device("meta"):
             whole = AutoModelForCausalLM.from_config(self._config, trust_remote_code=False).eval()
-        for body in (whole.base_model, whole.get_decoder()):
-            if body is not whole:
+        for body in whole.modules():
+            if body is not whole and isinstance(body, PreTrainedModel):
                 body.forward = lambda *_, **__: outputs
         ignored = torch.zeros(outputs.last_hidden_state.shape[:2], device=self._device).long()
 
@@ -218,6 +219,11 @@ class _StreamedModel(LayeredModel):
             return whole(ignored, use_cache=False).logits
 
         return logits
+
+
+def _decoded(entry: dict[str, Any]) -> Any:
+    """transformers saves an infinite number in a config as `{"__float__": "Infinity"}`."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def _round_input(

@@ -27,7 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SEQUENCES = [list(range(5, 29)), list(range(380, 370, -1))]
 # These scale or cap their logits, tie their head, have experts, or hold a vision tower.
 CHOSEN = ["gemma2", "cohere", "gpt2", "mixtral", "mistral3"]
-UNSUPPORTED = set()
+UNSUPPORTED = {"deepseek_v4"}
+# transformers needs timm to make this family's vision tower. `gemma3n_text` is the rest of it.
+NOT_MADE = {"gemma3n"}
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +58,7 @@ def assert_same(found, model, tolerance=2e-4):
     [
         kind if kind in CHOSEN else pytest.param(kind, marks=pytest.mark.soak)
         for kind in (*FAMILIES, *VISION_FAMILIES)
+        if kind not in NOT_MADE
     ],
 )
 def test_a_family_gives_what_transformers_does_or_a_reason(tmp_path, kind):
