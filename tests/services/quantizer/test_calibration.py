@@ -1,6 +1,7 @@
 """Error feedback against its textbook form, and smoothing against the model that it rescales."""
 
 from collections import Counter
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -11,16 +12,21 @@ from safetensors.torch import load_file, save_file
 
 from tests.services.quantizer.divergence import tensors_of
 from tests.services.quantizer.family_checks import by_the_engine, by_transformers, distance, logits
-from tests.services.quantizer.running import quantized
+from tests.services.quantizer.running import plan_of, quantized
 from tests.services.quantizer.tiny_families import FAMILIES, save_tiny
+from tests.support.damage import zero_part_of_a_shard
 from tiltyard_chassis.capacity.hardware import hardware_named
 from tiltyard_chassis.capacity.lora import why_no_adapters
-from tiltyard_chassis.errors import BadInputError
+from tiltyard_chassis.errors import BadInputError, PermanentError
 from tiltyard_chassis.settings import Settings
-from tiltyard_quantizer.calibration import gptq
+from tiltyard_chassis.store.folder import FolderStore
+from tiltyard_quantizer.calibration import gptq, hessians
 from tiltyard_quantizer.calibration.hessians import Inputs
+from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.calibration.tokens import packed_rows
 from tiltyard_quantizer.planning.profiles import Scheme
+from tiltyard_quantizer.writing.artifact import RunOptions, quantize
+from tiltyard_quantizer.writing.restoring import restore
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -74,6 +80,52 @@ def test_feedback_lessens_the_error_on_other_inputs(scheme):
         return (other @ (gptq.dequantize(values, scales) - weight).T).norm()
 
     assert error(feedback) < 0.7 * error(Inputs(seen).feedback)
+
+
+@pytest.mark.parametrize("tokens", [2, 8, 30])
+def test_a_handful_of_tokens_does_no_worse_than_none(tokens):
+    seen, other = correlated(2000, 320).chunk(2)
+    weight = torch.randn(64, 320)
+
+    def error(inputs):
+        scales = gptq.choose_scales(
+            weight, inputs.feedback.importance, SCHEMES[0], torch.bfloat16, 1e-30
+        )
+        values = gptq.round_with_feedback(weight, scales, inputs.feedback, SCHEMES[0])
+        return (other @ (gptq.dequantize(values, scales) - weight).T).norm()
+
+    assert error(Inputs(seen).add(seen[None, :tokens])) < 1.05 * error(Inputs(seen))
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "qwen3_moe", "granitemoe", "gpt2"])
+def test_each_familys_matrices_get_their_inputs(tmp_path, monkeypatch, kind):
+    counts, feedback_for = [], hessians.feedback_for
+    monkeypatch.setattr(
+        hessians, "feedback_for", lambda *given: counts.append(given[2]) or feedback_for(*given)
+    )
+    quantized(
+        save_tiny(tmp_path / "source", kind), tmp_path / "out", "w4a16-calibrated", tokens=512
+    )
+    assert sum(map(bool, counts)) > 0.9 * len(counts)
+
+
+def test_a_repair_that_would_calibrate_other_weights_changes_nothing(
+    tiny_llama, tmp_path, monkeypatch
+):
+    store, plan = FolderStore(tmp_path), plan_of(tiny_llama, SMOOTHED)
+    write = partial(
+        quantize, plan, store, options=RunOptions(calibration=calibration_for(SMOOTHED, tokens=256))
+    )
+    manifest = write("a")
+    zero_part_of_a_shard(tmp_path / "a")
+    with monkeypatch.context() as other_machine:
+        other_machine.setattr(gptq, "_DAMPING", 5)
+        with pytest.raises(PermanentError, match="to other weights"):
+            restore(store, "a", manifest["fingerprint"], [], write)
+    assert (
+        restore(store, "a", manifest["fingerprint"], [], write).manifest["files"]
+        == manifest["files"]
+    )
 
 
 def test_zero_groups_and_channels_that_no_input_uses_stay_finite():

@@ -4,6 +4,7 @@ Each layer sees the outputs of the quantized layers before it. Memory follows on
 weights come straight from the source, with no copy on disk.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +21,12 @@ from tiltyard_quantizer.calibration.layers import LayeredModel, language_config
 from tiltyard_quantizer.calibration.precision import DTYPES
 from tiltyard_quantizer.calibration.rounding import Rounded, pass_through, round_layer, round_matrix
 from tiltyard_quantizer.calibration.smoothing import Smoother
-from tiltyard_quantizer.calibration.tokens import packed_rows, token_sequences
+from tiltyard_quantizer.calibration.tokens import (
+    ROW_TOKENS,
+    longest_sequence,
+    packed_rows,
+    token_sequences,
+)
 from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.plan import Plan, Step, layer_of
 from tiltyard_quantizer.planning.profiles import SMOOTHED, Scheme, plain_profile
@@ -87,6 +93,14 @@ class CalibratedBackend:
                 return nullcontext(_MemoryReader(_bytes(self._smoothed.pop(tensor))))
         return self._plan.checkpoint.source.open(file, start, stop)
 
+    def close(self) -> None:
+        """Gives the GPU's memory back, since an engine may start on it next."""
+        vars(self).pop("_model", None)
+        self._smoother, self._rounded, self._smoothed = None, {}, {}
+        if self._device != "cpu":
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def _calibrate_up_to(self, tensor: Tensor) -> None:
         with torch.no_grad(), self._translate_errors():
             while self._next <= layer_of(tensor.name):
@@ -97,7 +111,8 @@ class CalibratedBackend:
     def _model(self) -> LayeredModel:
         checkpoint = self._plan.checkpoint
         config = language_config(checkpoint.config)
-        rows = packed_rows(token_sequences(checkpoint, config, self._calibration))
+        sequences = token_sequences(checkpoint, config, self._calibration)
+        rows = packed_rows(sequences, min(ROW_TOKENS, longest_sequence(checkpoint)))
         model = LayeredModel(config, self._device)
         size = max(_BATCH_TOKENS // len(rows[0]), 1) if model.has_lean_layers else 1
         # The last batch matters most, so it is the full one.

@@ -20,6 +20,8 @@ _BLOCK_COLUMNS = 64
 _REACHES = [-7 - step / 10 for step in range(32)]
 # This share of the median input's energy is added to each. A few huge inputs would set a mean.
 _DAMPING = 0.15
+# A handful of tokens is outweighed by this many that favour no column.
+_PRIOR_TOKENS = 32
 # With few tokens for its width, a Hessian's correlations are partly noise.
 _SHRINKAGE = 1.0
 # This share of each input's own energy keeps the huge ones from defeating a 32-bit factorization.
@@ -44,9 +46,12 @@ def feedback_for(hessian: torch.Tensor, ordinary: torch.Tensor, tokens: int) -> 
     # With the order reversed, the lower factor is the upper one that the feedback needs.
     backwards = order.flip(0)
     damped = hessian.index_select(0, backwards).index_select(1, backwards)
-    diagonal, typical = damped.diagonal(), ordinary.median()
-    added = _SHRINKAGE * columns / max(tokens, 1) * ordinary[backwards] + _DAMPING * typical
-    added += _ROUNDOFF * diagonal
+    diagonal, typical = damped.diagonal(), (ordinary if tokens else energy).median()
+    shrinkage, damping = (
+        _SHRINKAGE * columns / max(tokens, 1),
+        max(_DAMPING, _PRIOR_TOKENS / max(tokens, 1)),
+    )
+    added = shrinkage * ordinary[backwards] + damping * typical + _ROUNDOFF * diagonal
     for factor in (1, 10, 100):
         diagonal += factor * added
         lower, failed = torch.linalg.cholesky_ex(damped)

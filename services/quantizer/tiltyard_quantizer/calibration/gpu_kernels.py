@@ -15,18 +15,19 @@ def search_scales(
     groups: torch.Tensor, importance: torch.Tensor, reaches: torch.Tensor, high: int
 ) -> torch.Tensor:
     scales = groups.new_empty(groups.shape[:2])
-    search_kernel[(triton.cdiv(scales.numel(), SEARCHED_GROUPS),)](
-        groups,
-        importance,
-        reaches,
-        scales,
-        scales.numel(),
-        len(importance),
-        REACHES=len(reaches),
-        WIDTH=groups.shape[2],
-        GROUPS=SEARCHED_GROUPS,
-        HIGH=high,
-    )
+    with torch.cuda.device_of(groups):
+        search_kernel[(triton.cdiv(scales.numel(), SEARCHED_GROUPS),)](
+            groups,
+            importance,
+            reaches,
+            scales,
+            scales.numel(),
+            len(importance),
+            REACHES=len(reaches),
+            WIDTH=groups.shape[2],
+            GROUPS=SEARCHED_GROUPS,
+            HIGH=high,
+        )
     return scales
 
 
@@ -39,18 +40,19 @@ def round_block(
     high: int,
 ) -> None:
     columns, rows = targets.shape
-    round_kernel[(triton.cdiv(rows, ROUNDED_ROWS),)](
-        targets,
-        weights,
-        steps,
-        feedback,
-        values,
-        rows,
-        COLUMNS=columns,
-        PADDED=triton.next_power_of_2(columns),
-        ROWS=ROUNDED_ROWS,
-        HIGH=high,
-    )
+    with torch.cuda.device_of(targets):
+        round_kernel[(triton.cdiv(rows, ROUNDED_ROWS),)](
+            targets,
+            weights,
+            steps,
+            feedback,
+            values,
+            rows,
+            COLUMNS=columns,
+            PADDED=triton.next_power_of_2(columns),
+            ROWS=ROUNDED_ROWS,
+            HIGH=high,
+        )
 
 
 @triton.jit

@@ -96,9 +96,13 @@ class InputCollector:
             if self.before_use:
                 self.before_use(address, self.inputs.pop(address))
 
-    def _before_experts(self, module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+    def _before_experts(self, module: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         # Hundreds of Hessians would not fit, so the inputs are kept and each is made in its turn.
-        if len(arguments) != 3:
+        if len(arguments) == 1:  # Llama 4 gives each expert every token, and zeroes most of them.
+            by_expert = arguments[0].unflatten(0, (len(module.gate_up_proj), -1))
+            routed = by_expert.any(-1)
+            arguments = by_expert[routed], routed.nonzero()[:, :1]
+        if len(arguments) < 2:
             return
         self._routed.setdefault(module, []).append((arguments[0], arguments[1]))
         if self.before_use:
@@ -111,12 +115,23 @@ def _each_expert(
     experts: Any, calls: list[tuple[torch.Tensor, torch.Tensor]]
 ) -> Iterator[tuple[int, Inputs]]:
     given, chosen = map(torch.cat, zip(*calls, strict=True))
-    if experts.gate_up_proj.shape[2] != given.shape[1] or not hasattr(experts, "act_fn"):
+    given, chosen = given.flatten(0, -2), chosen.flatten(0, -2)
+    transposed = experts.gate_up_proj.shape[2] == 2 * experts.down_proj.shape[1]
+    fused = experts.gate_up_proj.mT if transposed else experts.gate_up_proj
+    if fused.shape[2] != given.shape[1] or chosen.is_floating_point():
         return
-    for index, gate_up in enumerate(experts.gate_up_proj):
+    for index, gate_up in enumerate(fused):
         rows = given[(chosen == index).any(-1)].to(fast_dtype(given.device))
-        (gate, up), shared = gate_up.chunk(2), Inputs(rows).add(rows)
-        yield gate.data_ptr(), shared
-        yield up.data_ptr(), shared
-        inner = experts.act_fn(rows @ gate.to(rows).T) * (rows @ up.to(rows).T)
+        shared = Inputs(rows).add(rows)
+        for half in gate_up.chunk(2):
+            yield half.data_ptr(), shared
+        both = rows @ gate_up.to(rows).T
+        if getattr(experts, "has_bias", False):
+            both += experts.gate_up_proj_bias[index]
+        gate, up = both.chunk(2, -1)
+        inner = (
+            experts._apply_gate(both)
+            if hasattr(experts, "_apply_gate")
+            else experts.act_fn(gate) * up
+        )
         yield experts.down_proj[index].data_ptr(), Inputs(inner).add(inner)

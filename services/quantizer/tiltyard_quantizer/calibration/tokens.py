@@ -16,15 +16,21 @@ from tiltyard_quantizer.inspection.checkpoint import ModelCheckpoint
 from tiltyard_quantizer.inspection.configs import context_length
 
 MAX_SEQUENCE_TOKENS = 1024
-_ROW_TOKENS = 256
+ROW_TOKENS = 256
+# Some templates write today's date, which must not change the artifact.
+_TEMPLATE_DATE = datetime(2025, 1, 1, tzinfo=UTC)
+
+
+def longest_sequence(checkpoint: ModelCheckpoint) -> int:
+    # Some encoders reserve two of their positions.
+    return min(MAX_SEQUENCE_TOKENS, (context_length(checkpoint.config) or 2**20) - 2)
 
 
 def token_sequences(
     checkpoint: ModelCheckpoint, config: Any, calibration: Calibration
 ) -> list[list[int]]:
     tokenizer = _tokenizer(checkpoint, config)
-    # Some encoders reserve two of their positions.
-    max_length = min(MAX_SEQUENCE_TOKENS, (context_length(checkpoint.config) or 2**20) - 2)
+    max_length = longest_sequence(checkpoint)
     # A file is often sorted by topic or date, and only part of it is used.
     samples = Random(0).sample(calibration.samples, len(calibration.samples))
     sequences, left = [], calibration.tokens
@@ -35,7 +41,7 @@ def token_sequences(
     return sequences
 
 
-def packed_rows(sequences: list[list[int]], shortest: int = _ROW_TOKENS) -> list[list[int]]:
+def packed_rows(sequences: list[list[int]], shortest: int) -> list[list[int]]:
     """Returns rows of one length, which run as a batch with no padding.
 
     Each row starts as a sequence does, since a model treats its first token unlike any other. The
@@ -84,7 +90,7 @@ def _templated(tokenizer: Any, messages: list[Message]) -> str | None:
     arguments = {"add_generation_prompt": False, "tools": None, "documents": None}
     try:
         template = ChatTemplate(tokenizer.get_chat_template(), named)
-        return template.render(messages, datetime.now(UTC), arguments)
+        return template.render(messages, _TEMPLATE_DATE, arguments)
     except PromptLimitError:
         raise
     except (ValueError, ModelFilesError):  # There is no template, or it fails on these messages.

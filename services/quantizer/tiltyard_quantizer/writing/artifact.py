@@ -6,7 +6,7 @@ or wait to write, so the whole takes about as long as its slowest part.
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -131,6 +131,7 @@ def _write_files(
 
     backend: Backend | None = None
     ranges: Ranges = source
+    closing_backend = ExitStack()
     min_threads = IO_THREADS if source.remote or options.durable else 1
     threads = options.threads or min(max(usable_cores(), min_threads), MAX_THREADS)
     if options.calibration and plan.selection.scheme:
@@ -142,6 +143,7 @@ def _write_files(
             plan, plan.selection.scheme, options.calibration, options.device, stored, advance
         )
         threads = 1
+        closing_backend.callback(backend.close)
     else:
         # The largest go first, so that no thread is left with one at the end.
         pending.sort(key=lambda shard: -shard.source_bytes)
@@ -165,7 +167,8 @@ def _write_files(
         finished[shard.file] = receipt
         options.on_shard(shard.file)
 
-    in_threads(upload_shard, pending, threads, failed)
+    with closing_backend:
+        in_threads(upload_shard, pending, threads, failed)
     for name, data in plan.small_files.items():
         store.write(f"{folder}/{name}", data)
     device = backend.device if isinstance(backend, CheckedBackend) else options.device

@@ -43,8 +43,15 @@ def restore(
         manifest = write(draft)
         # A folder's fingerprint changes when its files are merely touched or copied.
         same = manifest["fingerprint"] == fingerprint
-        if not same and manifest["files"] != listed_files(store, folder):
+        listed = listed_files(store, folder)
+        if not same and manifest["files"] != listed:
             raise source_changed_error(manifest["source"])
+        if manifest["calibration"] and listed and manifest["files"] != listed:
+            raise PermanentError(
+                f"This machine calibrates {manifest['source']} to other weights than {folder} had.",
+                "Repair it on the kind of machine that quantized it, restore it from a backup, or "
+                "submit the model again under a new id.",
+            )
         return _replace_files(store, draft, folder, {**manifest, "fingerprint": fingerprint})
     finally:
         with suppress(TiltyardError):
