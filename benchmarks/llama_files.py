@@ -25,6 +25,13 @@ def shapes(hidden, inner, layers, heads, kv_heads, vocabulary=32_000):
     return {f"{name}.weight": s for name, s in (named | {"model.norm": (hidden,)}).items()}
 
 
+def config_of(sizes, vocabulary):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = dict(zip((*names, "num_key_value_heads"), sizes.values(), strict=True))
+    config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    return config | {"vocab_size": vocabulary, "tie_word_embeddings": False}
+
+
 def write_llama(folder, sizes, vocabulary=32_000, distinct_blocks=None):
     """Writes the weights, normal and in bf16, as one file, and then the config.
 
@@ -48,11 +55,7 @@ def write_llama(folder, sizes, vocabulary=32_000, distinct_blocks=None):
             for start in range(0, tensor.elements, _BLOCK):
                 count = min(_BLOCK, tensor.elements - start)
                 file.write(next(drawn)[:count] if distinct_blocks else draw(count))
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    config = dict(zip((*names, "num_key_value_heads"), sizes.values(), strict=True))
-    config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
-    config |= {"vocab_size": vocabulary, "tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config_of(sizes, vocabulary)))
 
 
 def llama_1b():

@@ -1,8 +1,8 @@
 """What every backend must do, as functions that the CPU's tests and the GPU's both call."""
 
 import io
+from math import isclose
 
-import pytest
 import torch
 
 from tests.services.quantizer import reference
@@ -31,14 +31,18 @@ def assert_matches_reference(backend, weight, scheme):
     written, rounded = through(backend, weight, scheme)
     assert bytes(rounded.scales) == reference.raw(scales)
     assert written == reference.raw(values)
-    assert rounded.relative_error == pytest.approx(error.item(), rel=1e-3, abs=1e-7)
+    assert isclose(rounded.relative_error, error.item(), rel_tol=1e-3, abs_tol=1e-7)
 
 
 def assert_refuses(backend, value, dtype, scheme):
     weight = weights(9, 256, dtype)
     weight[-1, -1] = value
-    with pytest.raises(BadInputError, match=r"layer\.weight in a-file holds NaN or infinite"):
+    said = ""
+    try:  # A GPU machine may have no pytest.
         through(backend, weight, scheme)
+    except BadInputError as error:
+        said = error.cause
+    assert "layer.weight in a-file holds NaN or infinite" in said
 
 
 def weights(rows, columns, dtype, seed=0):

@@ -20,15 +20,12 @@ from tests.services.quantizer.backend_contract import (
     weights,
 )
 from tests.services.quantizer.reference import DTYPES
-from tests.support.engines import save_tiny_llama
 from tiltyard_quantizer.backends.gpu import backend as gpu_backend
 from tiltyard_quantizer.backends.gpu.kernels import MAX_GROUP_SIZE, launch_for, quantize_kernel
 from tiltyard_quantizer.inspection.checkpoint import inspect
 from tiltyard_quantizer.planning.plan import make_plan
 from tiltyard_quantizer.planning.profiles import Scheme
 from tiltyard_quantizer.sources.folder import FolderSource
-from tiltyard_quantizer.writing.artifact import RunOptions
-from tiltyard_quantizer.writing.destination import quantize_into
 
 
 def check_backend(device):
@@ -49,6 +46,11 @@ def check_backend(device):
 
 
 def check_artifacts(device, folder):
+    """Unlike the other checks, this needs Tiltyard's own dependencies."""
+    from tests.support.engines import save_tiny_llama
+    from tiltyard_quantizer.writing.artifact import RunOptions
+    from tiltyard_quantizer.writing.destination import quantize_into
+
     backend = gpu_backend.GpuBackend(device)
     asked = []
     gpu_backend.GpuBackend = lambda name: asked.append(name) or backend
@@ -84,7 +86,6 @@ if __name__ == "__main__":
     if sys.argv[1].startswith("sm_"):
         build(int(sys.argv[1][3:]))
     else:
-        check_backend(sys.argv[1])
         with tempfile.TemporaryDirectory() as scratch:
             check_artifacts(sys.argv[1], Path(scratch))
         print("all match")

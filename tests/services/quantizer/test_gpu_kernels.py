@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.environments import ROOT
 from tests.support.needs import missing
@@ -26,7 +29,7 @@ def run_python(*arguments, **variables):
 
 
 @pytest.mark.slow
-def test_the_interpreted_kernels_give_the_bytes_of_plain_torch():
+def test_the_interpreted_kernels_write_the_artifacts_of_the_cpu():
     assert "all match" in run_python(
         "-m", "tests.services.quantizer.gpu_checks", "cpu", TRITON_INTERPRET="1"
     )
@@ -38,6 +41,8 @@ def test_on_a_gpu_the_kernels_give_the_bytes_of_plain_torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     assert "all match" in run_python("-m", "tests.services.quantizer.gpu_checks", "cuda:0")
+    checks = ("kernels", "calibration-kernels", "calibration", "fidelity")
+    run_python("-m", "benchmarks.quantize_gpu", "--only", *(f"check-{each}" for each in checks))
 
 
 @pytest.mark.slow
@@ -48,13 +53,29 @@ def test_the_kernels_compile_for_sm_90(tmp_path):
     assert built.count("bytes of cubin") == 11
 
 
+def with_dependencies(*names):
+    found, waiting = {}, list(names)
+    while waiting:
+        each = metadata.distribution(waiting.pop())
+        if each.name not in found:
+            found[each.name] = each
+            needs = map(Requirement, each.requires or ())
+            waiting += (n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""}))
+    return found.values()
+
+
 @pytest.mark.slow
-def test_the_gpu_benchmark_needs_only_torch_and_triton():
-    program = (
-        "import sys\n"
-        "sys.modules.update(dict.fromkeys(('pydantic', 'xxhash', 'structlog', 'typer')))\n"
-        "from benchmarks.quantize_gpu import main\n"
-        "main()"
+def test_one_command_runs_every_gpu_check_with_only_five_packages_installed(tmp_path):
+    """`-S` hides this environment, and the folder holds only those five and their dependencies."""
+    for each in with_dependencies("torch", "transformers", "triton", "numba", "safetensors"):
+        for top in {file.parts[0] for file in each.files} - {"..", "__pycache__"}:
+            # Typer brings pydantic, but only in its later releases.
+            if not (top.startswith("pydantic") or (tmp_path / top).exists()):
+                Path(tmp_path, top).symlink_to(each.locate_file(top))
+    assert not [name for name in ("pytest", "xxhash", "msgspec") if (tmp_path / name).exists()]
+    command = ("-S", "-m", "benchmarks.quantize_gpu", "--tiny", "--device", "cpu", "--threads", "1")
+    printed = run_python(
+        *command, PYTHONPATH=str(tmp_path), TRITON_INTERPRET="1", HF_HUB_OFFLINE="1"
     )
-    flags = ("--tiny", "--device", "cpu", "--threads", "1")
-    assert run_python("-c", program, *flags, TRITON_INTERPRET="1").count("Triton backend") == 3
+    print(printed)
+    assert printed.count(": passed") == 7
