@@ -173,7 +173,6 @@ class Benchmark:
         shutil.rmtree(folder)
 
     def calibrated(self):
-        sys.argv[1:] = []
         try:
             import_module("benchmarks.quantize_calibrated").main()
         except SystemExit as stopped:
@@ -194,7 +193,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--profiles", nargs="+", choices=PROFILES, default=PROFILES)
-    parser.add_argument("--rounds", type=int, default=5, help="of the part `plain`")
+    parser.add_argument("--rounds", type=int, default=3, help="of the part `plain`")
     arguments = parser.parse_args()
     print(f"{'':29}{'seconds':>9}{'range':>14}{'peak MB':>9}{'output MB':>11}")
     TOOLS.mkdir(exist_ok=True)

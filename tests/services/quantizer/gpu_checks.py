@@ -19,6 +19,7 @@ from tests.services.quantizer.backend_contract import (
     every_value,
     weights,
 )
+from tests.services.quantizer.gpu_calibration_checks import build_calibration_kernels
 from tests.services.quantizer.reference import DTYPES
 from tiltyard_quantizer.backends.gpu import backend as gpu_backend
 from tiltyard_quantizer.backends.gpu.kernels import MAX_GROUP_SIZE, launch_for, quantize_kernel
@@ -85,6 +86,7 @@ def build(capability):
 if __name__ == "__main__":
     if sys.argv[1].startswith("sm_"):
         build(int(sys.argv[1][3:]))
+        build_calibration_kernels(int(sys.argv[1][3:]))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             check_artifacts(sys.argv[1], Path(scratch))

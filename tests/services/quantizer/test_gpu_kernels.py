@@ -50,7 +50,7 @@ def test_the_kernels_compile_for_sm_90(tmp_path):
     built = run_python(
         "-m", "tests.services.quantizer.gpu_checks", "sm_90", TRITON_CACHE_DIR=str(tmp_path)
     )
-    assert built.count("bytes of cubin") == 11
+    assert built.count("bytes of cubin") == 13
 
 
 def with_dependencies(*names):
