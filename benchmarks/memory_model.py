@@ -5,12 +5,12 @@ from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
-from tiltyard_quantizer.calibration.finished_shards import FinishedShards
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.llama_files import config_of, shapes
 from tiltyard_quantizer.calibration import Calibration
 from tiltyard_quantizer.calibration.backend import CalibratedBackend
+from tiltyard_quantizer.calibration.finished_shards import FinishedShards
 from tiltyard_quantizer.inspection.checkpoint import ModelCheckpoint
 from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.plan import make_plan

@@ -20,11 +20,11 @@ ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "chassis"), str(ROOT / "services/quantizer")]
 
 import torch
-from tests.services.quantizer.gpu_calibration_checks import check_calibration_kernels
 
 from benchmarks.llama_files import LLAMA_13B
 from benchmarks.memory_model import Cursor, MemoryModel
 from tests.services.quantizer import gpu_checks, gpu_model_checks, reference
+from tests.services.quantizer.gpu_calibration_checks import check_calibration_kernels
 from tiltyard_quantizer import calibration, fidelity
 from tiltyard_quantizer.backends.gpu.backend import GpuBackend
 from tiltyard_quantizer.fidelity.forward import predict
