@@ -22,7 +22,7 @@ from tiltyard_schemas.release import RELEASE, is_newer
 
 UNREADABLE = [
     (Topic.CONTROL, "PinRequested", {}),
-    (Topic.CONTROL, "RerunRequested", {"stage": "fidelity"}),
+    (Topic.CONTROL, "RerunRequested", {"stage": "distill"}),
     (Topic.QUANTIZED, "Quantized", {"artifact": {"profile": "w2a2"}}),
 ]
 

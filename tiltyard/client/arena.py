@@ -78,9 +78,9 @@ class ArenaCalls(Connection):
                     )
                 yield pair
 
-    def forget(self, users: str | Sequence[str]) -> list[Forgotten]:
+    def forget(self, users: str | int | Sequence[str | int]) -> list[Forgotten]:
         """Erases the text of these users' battles. Their votes still count."""
-        every, answers = [users] if isinstance(users, str) else list(users), []
+        every, answers = [users] if isinstance(users, str | int) else list(users), []
         for start in range(0, len(every), MAX_USERS):
             answers += self._call("POST", "/users/forget", {"users": every[start:][:MAX_USERS]})
         return list(map(Forgotten.model_validate, answers))

@@ -21,7 +21,10 @@ def forget(
         forgotten = client.forget(users)
         lines = list(map(_describe, forgotten))
         if any(each.battles != 0 for each in forgotten):
-            lines.append("Exports leave that text out from now on. Kafka erases it within a day.")
+            lines.append(
+                "Exports and backups leave that text out from now on. Kafka erases it within a day "
+                "if the topic is compacted, which `tiltyard doctor` checks."
+            )
         if not as_json and client.evaluations(limit=1):
             lines.append(
                 "Conversations that were uploaded for evaluations name no user, and stay for "

@@ -6,10 +6,10 @@ from contextlib import aclosing
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from itertools import product
+from itertools import filterfalse, product
 from typing import NamedTuple, get_args
 
-from tiltyard_chassis.bus import FILLER_KEY, Bus, Outgoing, Partition, open_bus
+from tiltyard_chassis.bus import FILLER_KEY, Bus, Message, Outgoing, Partition, open_bus
 from tiltyard_chassis.capacity.resource_names import (
     deployment_name,
     engine_name,
@@ -17,11 +17,13 @@ from tiltyard_chassis.capacity.resource_names import (
 )
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.runtime.context import Context
+from tiltyard_chassis.runtime.tasks import in_background
 from tiltyard_chassis.runtime.wiring import store_of
 from tiltyard_chassis.settings import Settings
-from tiltyard_chassis.state.follower import scan
+from tiltyard_chassis.state.erasures import Erasures
+from tiltyard_chassis.state.follower import event_at_home, scan
 from tiltyard_chassis.store import Store
-from tiltyard_schemas import PseudonymsInherited, Topic
+from tiltyard_schemas import BattleOpened, PseudonymsInherited, Topic
 from tiltyard_schemas.events.stages import Role
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import deploy_stage
@@ -100,10 +102,22 @@ async def _copy_records(
         """A partition that was added later holds only misrouted records, which may lie anywhere."""
         return Partition(partition.topic, partition.number % target.partitions(partition.topic))
 
+    def is_forgotten(message: Message) -> bool:
+        """Kafka keeps a forgotten user's text until its next compaction, and a copy must not."""
+        is_text = message.partition.topic is Topic.CONVERSATIONS
+        event = event_at_home(context.bus, message) if is_text else None
+        battle = event and event.data
+        return isinstance(battle, BattleOpened) and erasures.forgets(
+            battle.pseudonym, battle.erasures_seen
+        )
+
+    erasures = Erasures(context.bus)
+    async with in_background(erasures.run()):
+        await erasures.catch_up()
     async with aclosing(scan(context.bus, dict(written), ends)) as batches:
         async for batch in batches:
             records = []
-            for partition, offset, key, value, timestamp in batch:
+            for partition, offset, key, value, timestamp in filterfalse(is_forgotten, batch):
                 if partition.topic in (*FOLDED, Topic.RECORDS):
                     key, value = key and rename(key), rename(value)
                 records += fillers(partition, offset, timestamp)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tiltyard_schemas.api.chat import ChatRequest
+from tiltyard_schemas.api.chat import ChatRequest, ShortUserId
 from tiltyard_schemas.api.traffic import Traffic
 from tiltyard_schemas.envelope import Lenient
 from tiltyard_schemas.events import control
@@ -15,7 +15,7 @@ from tiltyard_schemas.events.ratings import EvidenceKind, RatingFlag
 from tiltyard_schemas.fold.splits import ExperimentStatus
 from tiltyard_schemas.record import Status
 from tiltyard_schemas.shown_score import ShownScore
-from tiltyard_schemas.spec import Name, Strict, SubmissionId
+from tiltyard_schemas.spec import Strict, SubmissionId
 
 _SHORT_VOTES = {"a": "model_a", "b": "model_b", "both_bad": "tie (bothbad)"}
 
@@ -30,7 +30,7 @@ class BattleRequest(Strict):
     """The default is any group that has two models to pair."""
     experiment: SubmissionId | None = None
     """A running experiment whose arms are to be paired."""
-    user: Name | None = None
+    user: ShortUserId | None = None
     """The text is kept under this user's pseudonym, so that it can be forgotten. With
     `experiment`, this user's arm is one of the two."""
 

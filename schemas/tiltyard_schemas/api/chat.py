@@ -25,6 +25,7 @@ def _as_user_id(given: Any) -> Any:
 
 UserId = Annotated[str, BeforeValidator(_as_user_id)]
 """An app's id for one of its users. The number 7 and the text "7" are the same user."""
+ShortUserId = Annotated[Name, BeforeValidator(_as_user_id)]
 
 
 class ChatMessage(Strict):

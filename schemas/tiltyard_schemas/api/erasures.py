@@ -2,14 +2,15 @@
 
 from pydantic import Field
 
+from tiltyard_schemas.api.chat import ShortUserId
 from tiltyard_schemas.envelope import Lenient
-from tiltyard_schemas.spec import Name, Strict
+from tiltyard_schemas.spec import Strict
 
 MAX_USERS = 1000
 
 
 class ForgetRequest(Strict):
-    users: tuple[Name, ...] = Field(min_length=1, max_length=MAX_USERS)
+    users: tuple[ShortUserId, ...] = Field(min_length=1, max_length=MAX_USERS)
     """Each exactly as it was given as a battle's `user`."""
 
 

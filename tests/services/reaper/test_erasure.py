@@ -19,6 +19,7 @@ from tests.support.virtual import ok, refused, virtual
 from tiltyard import AsyncClient
 from tiltyard.commands.bus_access import in_context
 from tiltyard.commands.events import events
+from tiltyard.operations.copy import copy
 from tiltyard_chassis.bus import Outgoing, Partition, open_bus
 from tiltyard_chassis.bus.kafka_topics import admin_client, retention_risks
 from tiltyard_chassis.pseudonyms import pseudonym
@@ -82,6 +83,8 @@ async def test_text_is_hidden_with_no_reaper_and_later_text_and_ratings_stay(mod
         assert [each["num_battles"] for each in ok(await http.get("/leaderboard"))] == [4, 4]
         assert not any(ANN.encode() in e.value for some in world.log.records.values() for e in some)
         refused(await http.post("/users/forget", json={"users": [""]}), 422)
+        await battle(http, 4711, "A number")
+        assert ok(await http.post("/users/forget", json={"users": ["4711"]}))[0]["battles"] == 1
 
 
 @virtual
@@ -103,7 +106,9 @@ async def test_text_in_flight_is_not_kept_and_what_a_stalled_gateway_writes_is_e
         await world.until(lambda: tombstones(world) == {"late"}, 30)
 
 
-def test_the_events_command_hides_text_that_is_not_yet_erased(tmp_path, monkeypatch, capsys):
+def test_the_events_command_and_a_backup_leave_out_text_that_is_not_yet_erased(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.setenv("TILTYARD_HOME", str(tmp_path))
     monkeypatch.setattr("tiltyard.commands.bus_access.configure_logs", lambda *_: None)
     (tmp_path / "log.sqlite").touch()
@@ -116,7 +121,14 @@ def test_the_events_command_hides_text_that_is_not_yet_erased(tmp_path, monkeypa
             )
         await context.publish("ann", ErasureRequested())
 
+    async def back_up(context):
+        target = Settings(home=tmp_path, bus=f"sqlite:///{tmp_path}/backup.sqlite")
+        await copy(context, target, adopt=True, dry_run=False)
+
     in_context(write)
+    in_context(back_up)
+    kept = b"".join(file.read_bytes() for file in tmp_path.glob("backup.sqlite*"))
+    assert (b"bob's words" in kept, b"ann's words" in kept) == (True, False)
     events(topic=[Topic.CONVERSATIONS], as_json=True)
     assert [each["subject"] for each in json.loads(capsys.readouterr().out)] == ["bob"]
 

@@ -72,7 +72,7 @@ def of_report(event: Event[Payload], state: State) -> Occurrence | None:
         case TeardownRequested(seen=int()) if submission:
             # This repeats the warning, unless the teardown came too soon for one.
             if (accepted := submission.controls.teardown) and accepted.identity == event.identity:
-                return _expiring(submission, event.time, event.time)
+                return _expiring(submission, event.data, event.time, event.time)
     return None
 
 
@@ -103,7 +103,7 @@ def _of_health(event: Event[Payload], health: HealthChanged, state: State) -> Oc
     affected = state.placed_on(engine) if engine else [own] if own else []
     if not (names := [each.id for each in affected if each.serving]):
         return None
-    aliases = sorted(name for name, to in state.control.aliases.items() if to.target in names)
+    aliases = _aliases_needing(set(names), state)
     who, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
     who += f" and {more} more" * (more > 0) + f" (serving {', '.join(aliases)})" * bool(aliases)
     who += " is" if len(names) == 1 else " are"
@@ -118,6 +118,18 @@ def _of_health(event: Event[Payload], health: HealthChanged, state: State) -> Oc
     )
 
 
+def _aliases_needing(names: set[str], state: State) -> list[str]:
+    """An alias needs its model and its canary's, and their members, reward models and guards."""
+
+    def needs_one(name: str) -> bool:
+        submission = state.get(name)
+        return name in names or bool(submission and any(map(needs_one, submission.needs)))
+
+    served = [(name, alias.target) for name, alias in state.control.aliases.items()]
+    served += [(name, e.candidate) for name, e in state.control.canaries.items() if not e.over]
+    return sorted({name for name, model in served if needs_one(model)})
+
+
 def of_deadlines(
     state: State, expiries: Iterable[Expiry], now: datetime, warning_seconds: float
 ) -> tuple[list[Occurrence], float | None]:
@@ -128,18 +140,22 @@ def of_deadlines(
             if (left := time - warning_seconds - now.timestamp()) > 0:
                 return found, left if isfinite(left) else None
             due = max(datetime.fromtimestamp(time, UTC), now)
-            found.append(_expiring(submission, now, due))
+            found.append(_expiring(submission, request, now, due))
     return found, None
 
 
-def _expiring(submission: Submission, now: datetime, due: datetime) -> Occurrence:
+def _expiring(
+    submission: Submission, request: TeardownRequested, now: datetime, due: datetime
+) -> Occurrence:
     name, why = submission.id, "failed" if submission.failure else "inactive"
     text = f"{name} is being deleted, since it is {why}."
     if due > now:
         keep = "reactivate" if submission.controls.deactivation else "retry"
         text = f"{name} is {why}, and will be deleted at {due:%Y-%m-%d %H:%M} UTC."
         text += f" To keep it: tiltyard {keep} {name}"
-    key = (name, submission.attempt, [each.identity for each in submission.timer_requests])
+    # The reason changes if the time does, as when another model comes to wait for the GPUs.
+    timers = [each.identity for each in submission.timer_requests]
+    key = (name, submission.attempt, timers, request.reason)
     data = {"deleted_at": due.isoformat(), "status": why}
     return Occurrence("submission.expiring", key, now, text, name, data)
 

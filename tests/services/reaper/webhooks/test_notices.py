@@ -193,6 +193,40 @@ async def test_a_teardown_is_announced_unless_it_is_paused_and_again_after_a_rep
 
 
 @virtual
+async def test_a_teardown_that_comes_sooner_than_was_announced_is_announced_again(
+    models, receivers
+):
+    settings = {
+        "grace_seconds": 600,
+        "short_grace_seconds": 20,
+        "webhooks": hooks(ci={"events": ["expiring"]}),
+    }
+    settings["hardware"] = {"cpu": {"serving_gpus": 1}}
+    async with open_world(models, **settings) as world, world.gateway() as http:
+        await submit(world, http, "m", dedicated=True)
+        ok(await http.post("/submissions/m/deactivate"))
+        await asyncio.sleep(60)
+        await submit(world, http, "next", dedicated=True)
+        first, last = (receivers.taken["ci"][n]["data"]["deleted_at"] for n in (0, -1))
+        deleted = world.of_type(TeardownRequested, "m")[0].time
+        early = [(datetime.fromisoformat(each) - deleted).total_seconds() for each in (first, last)]
+        assert early[0] > 400
+        assert early[1] == pytest.approx(0, abs=2)
+
+
+@virtual
+async def test_an_unhealthy_notice_names_the_alias_whose_canary_it_is(models, receivers):
+    webhooks = hooks(ci={"events": ["unhealthy"]})
+    async with open_world(models, webhooks=webhooks) as world, world.gateway() as http:
+        await submit(world, http, "a", "b", dedicated=True)
+        await promote(http, "a")
+        await promote(http, "b", share=0.05)
+        world.engines[ok(await http.get("/submissions/b"))["deployment"]].replicas[0].hung = True
+        await world.until(receivers.got)
+        assert receivers.taken["ci"][0]["data"]["aliases"] == ["prod"]
+
+
+@virtual
 async def test_a_failing_receiver_delays_no_other_and_is_tried_less_and_less(models, receivers):
     slow_down = iter([(429, {"retry-after": "40"})])
     receivers.answer |= {
