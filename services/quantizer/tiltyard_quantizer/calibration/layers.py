@@ -1,5 +1,6 @@
 """`LayeredModel` runs a transformers model with only one layer in memory at a time."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -23,7 +24,13 @@ _DOWN = ("down_proj", "w2")
 
 
 def language_config(config: Config) -> Any:
-    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config)).get_text_config()
+    fields = json.loads(json.dumps(config), object_hook=_decoded)
+    return CONFIG_MAPPING[config["model_type"]].from_dict(fields).get_text_config()
+
+
+def _decoded(entry: dict[str, Any]) -> Any:
+    """transformers saves an infinite number in a config as `{"__float__": "Infinity"}`."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 class LayeredModel:

@@ -4,7 +4,6 @@ It needs only torch, transformers and numpy.
 """
 
 import gc
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,7 +37,10 @@ def predict(
     top: int = REFERENCE_TOP,
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Predictions:
-    """Raises UnmeasurableError for a model that cannot be run like this."""
+    """Raises UnmeasurableError for a model that cannot be run like this.
+
+    If a GPU fails, `warn` is called, and then the CPU does the work unless that raises.
+    """
     name = weights.source.name
     try:
         with torch.no_grad():
@@ -46,17 +48,17 @@ def predict(
             tokens, logprobs = model.top_tokens(model.outputs(sequences), top)
     except (TiltyardError, StoppedError):
         raise
-    except (torch.OutOfMemoryError, MemoryError):
-        if device == "cpu":
+    except Exception as error:
+        # A full GPU raises several kinds of error, and so does each architecture that cannot run.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        if device == "cpu" and isinstance(error, torch.OutOfMemoryError | MemoryError):
             cause = f"One layer of {name} does not fit the quantizer's memory."
             raise UnmeasurableError(cause, "Give it more.") from None
-    except Exception as error:
-        # Each architecture that cannot run a layer at a time raises a different error.
-        reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
-        raise UnmeasurableError(
-            f"{name} cannot be run one layer at a time ({reason}).",
-            "Compare its replies with the original's instead.",
-        ) from error
+        if device == "cpu":
+            raise UnmeasurableError(
+                f"{name} cannot be run one layer at a time ({reason}).",
+                "Compare its replies with the original's instead.",
+            ) from error
     else:
         if not logprobs[:, 0].isfinite().all():
             raise UnmeasurableError(f"{name} predicts NaN.", "Check its weights.")
@@ -67,7 +69,7 @@ def predict(
             # An engine may be about to start on this GPU.
             gc.collect()
             torch.cuda.empty_cache()
-    warn(f"{device} has too little free memory to measure fidelity, so the CPU does.")
+    warn(f"{device} could not measure fidelity ({reason}), so the CPU does.")
     return predict(weights, sequences, "cpu", progress, top)
 
 
@@ -76,7 +78,7 @@ class _StreamedModel(LayeredModel):
     each layer just before it runs, and free it afterwards."""
 
     def __init__(self, weights: Weights, device: str, progress: Progress) -> None:
-        self._config = language_config(json.loads(json.dumps(weights.config), object_hook=_decoded))
+        self._config = language_config(weights.config)
         super().__init__(self._config, device)
         self._weights, self._progress, self._done = weights, progress, 0
         self._prefix = parent_of(language_stacks(weights.tensors)[0])
@@ -219,11 +221,6 @@ class _StreamedModel(LayeredModel):
             return whole(ignored, use_cache=False).logits
 
         return logits
-
-
-def _decoded(entry: dict[str, Any]) -> Any:
-    """transformers saves an infinite number in a config as `{"__float__": "Infinity"}`."""
-    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def _round_input(

@@ -79,14 +79,20 @@ def run_original(
 ) -> Predictions:
     """Blocks for one pass over the weights. This is where torch is first imported."""
     check_can_run(checkpoint)
+    tokens = len(sequences) * max(map(len, sequences))
+
+    def before_falling_back(warning: str) -> None:
+        warn(warning)
+        _check_memory(checkpoint, tokens)
+
     if device == "cpu":
-        _check_memory(checkpoint, len(sequences) * max(map(len, sequences)))
+        _check_memory(checkpoint, tokens)
     from tiltyard_quantizer.fidelity.forward import predict
     from tiltyard_quantizer.fidelity.weights import Weights
 
     checkpoint = unrounded(checkpoint)
     weights = Weights(checkpoint.source, checkpoint.config, checkpoint.tensors)
-    return predict(weights, sequences, device, progress, warn=warn)
+    return predict(weights, sequences, device, progress, warn=before_falling_back)
 
 
 def _check_memory(checkpoint: ModelCheckpoint, tokens: int) -> None:
