@@ -20,6 +20,7 @@ from tiltyard_schemas import ResourceReleased, TeardownRequested
 from tiltyard_schemas.fold.claims import Claims
 from tiltyard_schemas.fold.control import Control
 from tiltyard_schemas.fold.submission import Submission
+from tiltyard_scorer.feedback import ledger
 from tiltyard_scorer.ratings import tally
 
 
@@ -128,6 +129,10 @@ def count_a_duplicate_vote(monkeypatch):
     monkeypatch.setattr(tally._Digests, "add", lambda _, digests: list(range(len(digests))))
 
 
+def count_feedback_twice(monkeypatch):
+    monkeypatch.setattr(ledger._Column, "has", lambda *_: False)
+
+
 def trust_the_producers_clock(monkeypatch):
     monkeypatch.setattr(Submission, "observed_at", lambda _, request: request.time.timestamp())
 
@@ -153,6 +158,7 @@ def delete_before_catching_up(monkeypatch):
         (let_a_release_pass_a_claim, "deleted"),
         (ignore_a_hold, "while it was protected"),
         (count_a_duplicate_vote, "battles are counted"),
+        (count_feedback_twice, "a worse canary was not rolled back"),
         (trust_the_producers_clock, "before its grace was over"),
         (delete_before_catching_up, "though it is wanted"),
     ],
