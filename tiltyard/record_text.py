@@ -27,7 +27,7 @@ def print_record(record: SubmissionRecord, as_json: bool = False) -> None:
     if (performance := record.performance) and len(performance.latencies) > 1:
         from tiltyard_stress.profiling.report import draw_curve
 
-        print(f"\n{draw_curve(performance.latencies, performance.budget_seconds)}")
+        print(f"\n{draw_curve(performance)}")
 
 
 def print_batch(records: Sequence[SubmissionRecord], as_json: bool = False) -> None:
@@ -118,13 +118,15 @@ def figure_lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
             f"{check.failed} of {check.requests} failed; mean {check.mean:.2f} s, {ranks}",
         )
     if record.performance:
-        from tiltyard_stress.profiling.report import headline
+        from tiltyard_stress.profiling.report import conversation_headline, headline
 
         source = record.performance.reused_from
         yield (
             "Profile",
             headline(record.performance) + (f" Reused from {source}." if source else ""),
         )
+        if replayed := record.performance.conversations:
+            yield "Chats", conversation_headline(replayed)
     if record.fidelity:
         yield "Fidelity", str(record.fidelity)
     elif record.artifact and record.spec.chats and record.stress and record.settled:

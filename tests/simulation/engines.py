@@ -14,6 +14,7 @@ from tiltyard_chassis.inference.completions import Choice, Chunk, TokenUsage
 from tiltyard_chassis.inference.engine_client import HEALTH_SECONDS
 from tiltyard_chassis.inference.errors import EngineUnavailableError
 from tiltyard_scorer.safety.verdicts import Verdict
+from tiltyard_stress.client.replies import ServerReply
 
 _LOGPROBS = msgspec.Raw(b'{"tokens": ["token_id:9"], "token_logprobs": [-1.0]}')
 
@@ -77,6 +78,28 @@ class VirtualEngines:
 
     async def stream(self, url, body, name):
         yield await self.complete(url, body, name)
+
+
+class VirtualLoad:
+    """It takes the place of the profile's `EngineLoad`."""
+
+    def __init__(self, model):
+        self.model = model
+
+    async def write(self, body, on_first_token):
+        choices, usage = await self.model.complete(body)
+        on_first_token()
+        texts, counts = (
+            tuple(e.text for e in choices),
+            (usage.prompt_tokens, usage.completion_tokens),
+        )
+        return ServerReply(texts, *counts, None, stopped=False, has_tokens=True, streamed=True)
+
+    async def metrics(self):
+        return b""
+
+    async def aclose(self):
+        pass
 
 
 @asynccontextmanager

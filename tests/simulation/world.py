@@ -15,7 +15,7 @@ import httpx
 import structlog
 
 from tests.simulation.endpoints import OutsideServer
-from tests.simulation.engines import lenient_judge, simulated_original
+from tests.simulation.engines import VirtualLoad, lenient_judge, simulated_original
 from tests.simulation.outside import Log
 from tests.simulation.process import Faults, Process
 from tests.support.adapters import plain_adapter
@@ -53,6 +53,7 @@ _decode, _probes = lru_cache(maxsize=4096)(decode), lru_cache(built_in_probes)
 _STAND_INS = {
     "tiltyard_scorer.safety.stage.operators_judge": lenient_judge,
     "tiltyard_quantizer.fidelity.stage.run_original": simulated_original,
+    "tiltyard_stress.profiling.stage.EngineLoad": VirtualLoad,
     # These only save time: every process would parse the same bytes again.
     "tiltyard_scorer.safety.stage.built_in_probes": _probes,
     "tiltyard_reaper.projections.gauges.EVERY_SECONDS": 30,

@@ -19,12 +19,15 @@ from tiltyard_schemas.events.quantize import Artifact
 
 @dataclass
 class Addresses:
-    """All of a cluster that chat uses."""
+    """All of a cluster that chat and the profile use."""
 
     urls: dict = field(default_factory=dict)
 
     async def address(self, name):
         return self.urls.get(name)
+
+    async def observe(self, name):
+        return None
 
 
 class ChatFixture:

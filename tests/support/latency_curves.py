@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from random import Random
@@ -89,7 +90,7 @@ class CurveServer:
             self.in_flight -= 1
 
 
-async def search_against(server, finished=(), **settings):
+async def search_against(server, finished=(), like=(), **settings):
     """A whole profile's result, with default settings but for those given."""
     from tiltyard_chassis.settings.stress import StressSettings
     from tiltyard_stress.profiling.results import profile_result
@@ -98,7 +99,7 @@ async def search_against(server, finished=(), **settings):
     from tiltyard_stress.profiling.workload import Meter
 
     chosen = StressSettings(**{f"profile_{name}": value for name, value in settings.items()})
-    search = Search.of(chosen)
+    search = replace(Search.of(chosen), like=like)
     meter = Meter(server, LoopClock(), chosen.profile_timeout_seconds, search.budget)
     measured = [level async for level in search_levels(meter, search, finished, lambda *_: None)]
     return profile_result(

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.environments import environment
+from tests.support.environments import ROOT, environment
 from tests.support.vllm import vllm_python
 
 # What `vllm bench serve` runs. The `vllm` command itself crashes in the CPU build.
@@ -16,6 +16,13 @@ parser = FlexibleArgumentParser()
 add_cli_args(parser)
 main(parser.parse_args())
 """
+_VLLM_CHAT = ("--backend", "openai-chat", "--endpoint", "/v1/chat/completions")
+_VLLM_TIMES = {
+    "latency_mean": "e2el",
+    "time_to_first_token": "ttft",
+    "time_per_output_token": "tpot",
+}
+_PROFILE_STAGE = "from tests.support.profile_stage import main; main()"
 
 
 class Work(NamedTuple):
@@ -27,6 +34,7 @@ class Work(NamedTuple):
     output_tokens: int = 64
     seed: int = 0
     """The peer's. With the same one, a second run would be answered from the prefix cache."""
+    api: str = "completions"
 
 
 class Tiltyard:
@@ -37,12 +45,21 @@ class Tiltyard:
             *(sys.executable, "-m", "tiltyard", "profile", work.url, "--model", "model", "--json"),
             *("--batches", work.in_flight, "--samples", work.requests),
             *("--input-tokens", work.input_tokens, "--output-tokens", work.output_tokens),
+            *("--api", work.api),
         ]
 
-    def mean_latency(self, work, output, folder):
+    def figures(self, work, output, folder):
         (level,) = json.loads(output)["latencies"]
         assert (level["requests"], level["failed"]) == (work.requests, 0), level
-        return level["latency_mean"]
+        return {name: level[name] for name in (*_VLLM_TIMES, "throughput")}
+
+
+class StressService(Tiltyard):
+    name = "the stress service"
+
+    def command(self, work):
+        program = f"import sys; sys.path.insert(0, {str(ROOT)!r}); {_PROFILE_STAGE}"
+        return [sys.executable, "-c", program, *work[:6]]
 
 
 class VllmBench:
@@ -54,15 +71,17 @@ class VllmBench:
             *("--tokenizer", work.tokenizer, "--dataset-name", "random", "--ignore-eos"),
             *("--input-len", work.input_tokens, "--output-len", work.output_tokens),
             *("--max-concurrency", work.in_flight, "--num-prompts", work.requests),
-            *("--temperature", 1, "--seed", work.seed, "--percentile-metrics", "e2el"),
+            *("--temperature", 1, "--seed", work.seed, "--percentile-metrics", "e2el,ttft,tpot"),
+            *(_VLLM_CHAT if work.api == "chat" else ()),
             *("--disable-tqdm", "--save-result", "--result-filename", "result.json"),
         ]
 
-    def mean_latency(self, work, output, folder):
+    def figures(self, work, output, folder):
         result = json.loads(Path(folder, "result.json").read_text())
         assert result["completed"] == work.requests, output
         assert result["total_output_tokens"] == work.requests * work.output_tokens, output
-        return result["mean_e2el_ms"] / 1000
+        times = {name: result[f"mean_{theirs}_ms"] / 1000 for name, theirs in _VLLM_TIMES.items()}
+        return times | {"throughput": result["request_throughput"]}
 
 
 class GuideLLM:
@@ -81,7 +100,7 @@ class GuideLLM:
             *("--output", "kind=json,path=result.json", "--disable-console"),
         ]
 
-    def mean_latency(self, work, output, folder):
+    def figures(self, work, output, folder):
         (result,) = json.loads(Path(folder, "result.json").read_text())["benchmarks"]
         assert result["metrics"]["request_totals"]["errored"] == 0, output
-        return result["metrics"]["request_latency"]["successful"]["mean"]
+        return {"latency_mean": result["metrics"]["request_latency"]["successful"]["mean"]}

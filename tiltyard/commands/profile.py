@@ -1,31 +1,36 @@
 """`tiltyard profile` measures latency against load on any OpenAI-compatible server."""
 
 import asyncio
+import json
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from random import Random
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import TypeAdapter
 
 from tiltyard.commands.stress import (
     DEFAULT,
+    Api,
     ApiKey,
     BestOf,
     Model,
-    OutputTokens,
     Timeout,
     Url,
     stress_settings,
 )
 from tiltyard.output import JsonFlag, figure, plain, print_json, print_table, progress_bar
 from tiltyard_chassis.errors import BadInputError, TiltyardError
-from tiltyard_chassis.runtime.clock import SystemClock
-from tiltyard_schemas.events.stress import Level, Profiled
+from tiltyard_schemas.events.stress import BUILT_IN, Level, Profiled
+
+if TYPE_CHECKING:
+    from tiltyard_stress.standalone.profile import StandaloneProfile
 
 MAX_RATE = 100_000
+SHORT_NAMES = {"latency": "latency", "time_to_first_token": "TTFT", "time_per_output_token": "TPOT"}
 
 
 def profile(
@@ -42,11 +47,21 @@ def profile(
     ] = None,
     best_of: BestOf = 1,
     input_tokens: Annotated[
-        int, typer.Option(min=1, max=1_048_576, help="Tokens in each prompt.")
-    ] = 1024,
-    output_tokens: OutputTokens = 64,
+        int | None,
+        typer.Option(
+            min=1,
+            max=1_048_576,
+            help="Tokens in each prompt: 1024. It truncates conversations, if given.",
+        ),
+    ] = None,
+    output_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=131_072, help="Tokens in each reply: 64, or at most 512 in conversations."
+        ),
+    ] = None,
     budget: Annotated[
-        float, typer.Option(help="The mean latency, in seconds, to read the throughput at.")
+        float, typer.Option(help="The latency, in seconds, to read the throughput at.")
     ] = DEFAULT.profile_budget_seconds,
     precision: Annotated[
         float, typer.Option(help="Half the width of the interval to aim for, as a share.")
@@ -64,72 +79,137 @@ def profile(
     timeout: Timeout = DEFAULT.profile_timeout_seconds,
     api_key: ApiKey = None,
     as_json: JsonFlag = False,
+    api: Api = "auto",
+    budget_on: Annotated[
+        str, typer.Option(help="What the budgets limit: mean, or a percentile such as p90.")
+    ] = DEFAULT.profile_budget_on,
+    ttft_budget: Annotated[
+        float | None, typer.Option(help="A budget on the time to first token, in seconds.")
+    ] = None,
+    ttft_budget_on: Annotated[
+        str | None, typer.Option(help="What that budget limits, if not --budget-on.")
+    ] = None,
+    tpot_budget: Annotated[
+        float | None, typer.Option(help="A budget on the time per output token, in seconds.")
+    ] = None,
+    tpot_budget_on: Annotated[
+        str | None, typer.Option(help="What that budget limits, if not --budget-on.")
+    ] = None,
+    conversations: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Replay the conversations in this file, or `built-in`."),
+    ] = None,
+    truncation_step: Annotated[
+        int, typer.Option(min=0, help="Truncate conversations in steps of this many tokens.")
+    ] = 0,
+    metrics_url: Annotated[
+        str | None,
+        typer.Option(help="The vLLM whose /metrics count cache hits, if not the server."),
+    ] = None,
+    like: Annotated[
+        Path | None, typer.Option(help="Start the search from this JSON profile of a like model.")
+    ] = None,
 ) -> None:
-    """Measure latency against load, and the throughput at which it meets a budget."""
-    from tiltyard_stress.profiling.report import as_csv
-    from tiltyard_stress.profiling.results import profile_result
-    from tiltyard_stress.profiling.runner import rate_levels, search_levels
+    """Measure latency against load, and the highest throughput that meets the budgets."""
+    from tiltyard_stress.conversations.scripts import load_scripts
     from tiltyard_stress.profiling.search import Search
-    from tiltyard_stress.profiling.workload import Meter
+    from tiltyard_stress.standalone.profile import StandaloneProfile, Traffic
     from tiltyard_stress.standalone.server import Server
-    from tiltyard_stress.standalone.workload import StandaloneWorkload
 
-    search = Search.of(
-        stress_settings(
-            profile_batches=("--batches", batches),
-            profile_samples=("--samples", samples),
-            profile_budget_seconds=("--budget", budget),
-            profile_precision=("--precision", precision),
-            profile_max_batch_size=("--max-batch-size", max_batch_size),
-            profile_max_seconds=("--max-seconds", max_seconds),
-            profile_timeout_seconds=("--timeout", timeout),
-        )
+    settings = stress_settings(
+        profile_batches=("--batches", batches),
+        profile_samples=("--samples", samples),
+        profile_budget_seconds=("--budget", budget),
+        profile_budget_on=("--budget-on", budget_on),
+        profile_ttft_budget_seconds=("--ttft-budget", ttft_budget),
+        profile_ttft_budget_on=("--ttft-budget-on", ttft_budget_on),
+        profile_tpot_budget_seconds=("--tpot-budget", tpot_budget),
+        profile_tpot_budget_on=("--tpot-budget-on", tpot_budget_on),
+        profile_precision=("--precision", precision),
+        profile_max_batch_size=("--max-batch-size", max_batch_size),
+        profile_max_seconds=("--max-seconds", max_seconds),
+        profile_timeout_seconds=("--timeout", timeout),
     )
-    rates = _parse_rates(rate)
+    search, rates = Search.of(settings), _parse_rates(rate)
     if rates and search.batches:
         raise BadInputError("--rate and --batches are two ways to set the load.", "Give one.")
+    _check_needs(
+        ("--ttft-budget-on", ttft_budget_on, "--ttft-budget", ttft_budget),
+        ("--tpot-budget-on", tpot_budget_on, "--tpot-budget", tpot_budget),
+        ("--tpot-budget", tpot_budget, "--output-tokens of 2 or more", output_tokens != 1),
+        ("--metrics-url", metrics_url, "--conversations", conversations),
+        ("--truncation-step", truncation_step, "--conversations", conversations),
+        (
+            "--truncation-step",
+            truncation_step,
+            "a larger --input-tokens",
+            (input_tokens or 0) > truncation_step,
+        ),
+        (
+            "--like",
+            like,
+            "the adaptive search, without --batches or --rate",
+            not (rates or batches),
+        ),
+    )
     if gpu_price is not None and not 0 <= gpu_price < 1e12:
         raise BadInputError("--gpu-price is not a price.", "Give a number such as 1.9.")
     if csv:
         _check_writable(csv)
+    if like:
+        search = replace(search, like=_saved_levels(like))
+    scripts = None
+    if conversations is not None:
+        scripts = load_scripts(
+            None if conversations == BUILT_IN else Path(conversations).expanduser()
+        )
     _allow_many_connections()
 
-    server = Server(url, model, api_key)
-    workload = StandaloneWorkload(server, Random(), input_tokens, output_tokens, best_of)
-    meter = Meter(workload, SystemClock(), timeout, budget)
-    levels: list[Level] = []
+    chosen = None if api == "auto" else api
+    server = Server(url, model, api_key, chosen, "chat" if scripts else "completions")
+    traffic = Traffic(best_of, input_tokens, output_tokens, scripts, truncation_step, rates)
+    metrics = Server(metrics_url, model) if metrics_url else None
+    run = StandaloneProfile(server, traffic, search, timeout, gpu_price, metrics)
+    try:
+        asyncio.run(_measure(run, csv))
+    except (TiltyardError, KeyboardInterrupt):
+        if run.visits and not as_json:
+            _print_levels(run.result())
+        raise
+    _show(run.result(), as_json)
+    if all(level.failed == level.requests for level in run.visits):
+        raise TiltyardError("Every measured request failed.", "See the warnings above.")
 
-    def result() -> Profiled:
-        return profile_result(
-            levels, search, workload, hardware=server.name, price_per_hour=gpu_price
-        )
 
-    async def run() -> None:
-        async with server:
-            with progress_bar() as progress:
-                progress("First request", 0, None)
-                await server.find_model(timeout)
-                await workload.negotiate(meter.clock, timeout)
-                async for level in (
-                    rate_levels(meter, search, rates, progress)
-                    if rates
-                    else search_levels(meter, search, (), progress)
-                ):
-                    levels.append(level)
-                    if not sys.stderr.isatty():
-                        print(f"Measured {level.batch_size} in flight.", file=sys.stderr)
-                    if csv:
-                        _save(csv, as_csv(result().latencies))
+async def _measure(run: "StandaloneProfile", csv: Path | None) -> None:
+    from tiltyard_stress.profiling.report import as_csv
+
+    with progress_bar() as progress:
+        async for level in run.measure(progress):
+            if not sys.stderr.isatty():
+                print(f"Measured {level.batch_size} in flight.", file=sys.stderr)
+            if csv:
+                _save(csv, as_csv(run.result().latencies))
+
+
+def _check_needs(*needs: tuple[str, object, str, object]) -> None:
+    """Refuses an option that would have no effect without another."""
+    for option, given, needed, present in needs:
+        if given and not present:
+            raise BadInputError(f"{option} needs {needed}.", f"Give that, or leave out {option}.")
+
+
+def _saved_levels(path: Path) -> tuple[Level, ...]:
+    from tiltyard_chassis.files.text import read_text
 
     try:
-        asyncio.run(run())
-    except (TiltyardError, KeyboardInterrupt):
-        if levels and not as_json:
-            _print_levels(result())
-        raise
-    _show(result(), as_json, in_words=workload.in_words)
-    if all(level.failed == level.requests for level in levels):
-        raise TiltyardError("Every measured request failed.", "See the warnings above.")
+        saved = json.loads(read_text(path, 2**24))
+        return TypeAdapter(tuple[Level, ...]).validate_python(saved["latencies"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise BadInputError(
+            f"--like: {path} holds no profile.",
+            "Save one with `tiltyard profile --json`, or `tiltyard status --json`.",
+        ) from None
 
 
 def _parse_rates(text: str | None) -> list[float]:
@@ -169,18 +249,17 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _show(result: Profiled, as_json: bool, *, in_words: bool) -> None:
-    from tiltyard_stress.profiling.report import draw_curve, headline
+def _show(result: Profiled, as_json: bool) -> None:
+    from tiltyard_stress.profiling.report import cache_line, draw_curve, headline
 
-    if in_words:
-        note = "The server takes no token ids, so prompts are words, within 2% of their length."
-        result = result.model_copy(update={"warnings": (*result.warnings, note)})
     if as_json:
         print_json(result.model_dump(mode="json", exclude={"attempt", "hardware"}))
     else:
         _print_levels(result)
-        print(draw_curve(result.latencies, result.budget_seconds), end="\n\n")
+        print(draw_curve(result), end="\n\n")
         print(headline(result))
+        if result.conversations:
+            print(cache_line(result.conversations))
     for warning in result.warnings:
         print(f"Warning: {plain(warning)}", file=sys.stderr)
 
@@ -196,13 +275,27 @@ def _print_levels(result: Profiled) -> None:
         "time_to_first_token": ("TTFT s", ".3f"),
         "time_per_output_token": ("TPOT s", ".4f"),
         "tokens_per_second": ("tok/s", ".0f"),
+        "output_tokens": ("tok/reply", ".0f"),
+        "cache_hit_rate": ("cached", ".0%"),
         "cost_per_thousand_requests": ("cost /1000", ".3g"),
         "failed": ("failed", "d"),
     }
     rows = [level.model_dump() for level in result.latencies]
+    for budget in result.budgets:
+        if budget.percentile and budget.statistic not in ("p50 latency", "p90 latency"):
+            columns[budget.statistic] = (f"{budget.on} {SHORT_NAMES[budget.metric]} s", ".4f")
+            for row in rows:
+                row[budget.statistic] = row["budgeted"].get(budget.statistic, {}).get("seconds")
+    if all(row["output_tokens"] in (None, result.output_tokens) for row in rows):
+        del columns["output_tokens"]
     shown = [name for name in columns if any(row[name] is not None for row in rows)]
     print_table(
         [columns[name][0] for name in shown],
         ([figure(row[name], columns[name][1]) for name in shown] for row in rows),
-        title=f"{result.input_tokens} tokens in, {result.best_of} x {result.output_tokens} out",
+        title=f"{result.input_tokens} tokens in, {result.best_of} x {result.output_tokens} out"
+        + (
+            f", on average over the turns of {result.conversations.source}"
+            if result.conversations
+            else ""
+        ),
     )

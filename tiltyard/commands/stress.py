@@ -4,9 +4,8 @@
 """
 
 import asyncio
-from functools import partial
 from random import Random
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import ValidationError
@@ -17,10 +16,16 @@ from tiltyard_chassis.runtime.clock import SystemClock
 from tiltyard_chassis.settings.stress import StressSettings
 
 DEFAULT = StressSettings()
-Url = Annotated[str, typer.Argument(help="The server's address, with or without /v1.")]
+Url = Annotated[str, typer.Argument(help="The server's address, its base path, or a route's URL.")]
 Model = Annotated[str, typer.Option(help="The model's name on the server.")]
 ApiKey = Annotated[
     str | None, typer.Option(envvar="TILTYARD_API_KEY", help="Sent as a bearer token.")
+]
+Api = Annotated[
+    Literal["auto", "completions", "chat"],
+    typer.Option(
+        case_sensitive=False, help="The route to load. `auto` takes the first that answers."
+    ),
 ]
 BestOf = Annotated[int, typer.Option(min=1, max=128, help="Replies to each request: its `n`.")]
 OutputTokens = Annotated[int, typer.Option(min=1, max=131_072, help="Tokens in each reply.")]
@@ -34,7 +39,8 @@ def stress_settings(**options: tuple[str, Any]) -> StressSettings:
     except ValidationError as error:
         problem = error.errors()[0]
         option = options[str(problem["loc"][0])][0]
-        raise BadInputError(f"{option}: {problem['msg']}.", "See --help for an example.") from None
+        message = problem["msg"].removeprefix("Value error, ")
+        raise BadInputError(f"{option}: {message}.", "See --help for an example.") from None
 
 
 def stress(
@@ -50,10 +56,11 @@ def stress(
     timeout: Timeout = DEFAULT.check_timeout_seconds,
     api_key: ApiKey = None,
     as_json: JsonFlag = False,
+    api: Api = "auto",
 ) -> None:
     """Send requests one after another, and report the failures and the latency's percentiles."""
+    from tiltyard_stress.standalone.check import StandaloneCheck
     from tiltyard_stress.standalone.server import Server
-    from tiltyard_stress.standalone.workload import ask
     from tiltyard_stress.stress_check.rounds import Check, run_check
 
     settings = stress_settings(
@@ -64,9 +71,9 @@ def stress(
     )
 
     async def run() -> Check:
-        async with Server(url, model, api_key) as server:
+        async with Server(url, model, api_key, None if api == "auto" else api) as server:
             await server.find_model(timeout)
-            one = partial(ask, server, Random(), output_tokens, best_of)
+            one = StandaloneCheck(server, Random(), output_tokens, best_of).ask
             with progress_bar() as progress:
                 return await run_check(one, SystemClock(), settings, progress)
 

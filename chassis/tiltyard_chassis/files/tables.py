@@ -13,7 +13,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -56,11 +56,17 @@ class Table:
 
 
 def read_table(
-    path: Path, layouts: Sequence[Layout], optional: Layout = (), max_bytes: int = MAX_BYTES
+    path: Path,
+    layouts: Sequence[Layout],
+    optional: Layout = (),
+    max_bytes: int = MAX_BYTES,
+    *,
+    lists_as: str | None = None,
 ) -> Table:
     """Reads the first of `layouts` whose columns the file has. A file with no rows is refused.
 
-    Names are lower case with underscores, and match `Model A` or `modelA` too.
+    Names are lower case with underscores, and match `Model A` or `modelA` too. A JSON record that
+    is a bare list is the cell of the column `lists_as`.
     """
     data = read_bytes(path, max_bytes)
     if data.startswith(b"version https://git-lfs."):
@@ -71,7 +77,8 @@ def read_table(
         data, suffix = _without_code_fence(as_utf8(path, data)), path.suffix.lower()
         opens_as_json = re.match(rb"\s*[\[{]", data) and suffix not in (".csv", ".tsv")
         is_json = opens_as_json or suffix in (".json", ".jsonl", ".ndjson")
-        table = (_read_json if is_json else _read_csv)(path, data, layouts, optional)
+        read = partial(_read_json, lists_as=lists_as) if is_json else _read_csv
+        table = read(path, data, layouts, optional)
     if not len(table):
         raise BadInputError(f"{path} has no rows.", "Check that it was exported in full.")
     return table
@@ -195,7 +202,9 @@ def _csv_rows(
         ) from None
 
 
-def _read_json(path: Path, data: bytes, layouts: Sequence[Layout], optional: Layout) -> Table:
+def _read_json(
+    path: Path, data: bytes, layouts: Sequence[Layout], optional: Layout, lists_as: str | None
+) -> Table:
     if len(data) >= ARROW_FROM_BYTES and (table := _regular_lines(path, data, layouts, optional)):
         return table
     values, lines = _json_values(path, data.decode())
@@ -209,6 +218,8 @@ def _read_json(path: Path, data: bytes, layouts: Sequence[Layout], optional: Lay
     for index, record in enumerate(records):
         if lone_column and isinstance(record, str):
             record = records[index] = {lone_column: record}
+        if lists_as and isinstance(record, list):
+            record = records[index] = {lists_as: record}
         if not isinstance(record, dict):
             raise BadInputError(
                 f"{path}, {place(index)}: this is not a JSON object.",

@@ -151,6 +151,9 @@ class ProfileLevelMeasured(Checkpoint, topic=Topic.RESULTS):
         return f"{self.level.batch_size}/{self.hardware}{visit}"
 
 
+BUILT_IN = "built-in"
+
+
 class ConversationProfile(Lenient):
     """These figures come from conversations that were replayed turn by turn."""
 
@@ -177,7 +180,7 @@ class Profiled(Outcome, topic=Topic.RESULTS):
     throughput_at_budget: float | None = None
     """Requests a second at which the first budget is reached."""
     ci_low: float | None = None
-    """With `ci_high`, its 95% interval. An end far outside the measured levels is null."""
+    """With `ci_high`, its 95% interval. It is null with too few samples."""
     ci_high: float | None = None
     reason: str | None = None
     """Why `throughput_at_budget` is null, if it is."""

@@ -6,7 +6,7 @@ from itertools import islice
 from tiltyard_chassis.prompting.window import limits_of
 from tiltyard_chassis.settings import Settings
 from tiltyard_schemas.events.deploy import Allocated
-from tiltyard_schemas.events.stress import Profiled
+from tiltyard_schemas.events.stress import BUILT_IN, Profiled
 from tiltyard_schemas.fold.state import State
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import deploy_stage
@@ -49,11 +49,18 @@ def measured_like(
         if (
             profile
             and allocation
-            and profile.budget_seconds == settings.profile_budget_seconds
+            and _suits(profile, settings)
             and conditions(each, allocation) == like
         ):
             return profile.model_copy(update={"reused_from": each.id})
     return None
+
+
+def _suits(profile: Profiled, settings: Settings) -> bool:
+    """A profile from before conversations were replayed still serves for its other figures."""
+    file, replayed = settings.profile_conversations, profile.conversations
+    same_conversations = not replayed or replayed.source == (file.name if file else BUILT_IN)
+    return profile.all_budgets == settings.profile_budgets and same_conversations
 
 
 def torn_down_with_profile(state: State, submission: Submission) -> Iterator[Submission]:

@@ -24,8 +24,9 @@ from tiltyard_chassis.inference.endpoints.probes import probe_endpoint
 from tiltyard_deployer.probes import probe_readiness
 from tiltyard_schemas import ChatMessage, ChatRequest
 from tiltyard_stress.fidelity import answers
-from tiltyard_stress.profiling.deployment_workload import DeploymentWorkload
 from tiltyard_stress.stress_check.requests import send_check_request
+from tiltyard_stress.workloads.deployment import DeploymentWorkload
+from tiltyard_stress.workloads.engine_load import EngineLoad
 
 PROMPT = "The herald called the riders"
 HELLO = ChatRequest(chat_history=[ChatMessage(sender="User", message="Tell me a story.")])
@@ -339,12 +340,11 @@ async def test_every_kind_is_checked_and_profiled(
         await send_check_request(context, chat.serving(name), 120)
         model = await chat.model(chat.serving(name), "profiler")
         reward = await chat.reward_model_of(model)
-        workload, firsts = (
-            DeploymentWorkload(model, reward, asyncio.Semaphore(), context.random),
-            [],
-        )
+        load, firsts = EngineLoad(model), []
+        workload = DeploymentWorkload(model, load, reward, asyncio.Semaphore(), context.random)
         assert (workload.input_tokens, workload.output_tokens, workload.best_of) == size
         await workload.send(workload.prompt(), timeout=120, on_first_token=lambda: firsts.append(1))  # noqa: B023
+        await load.aclose()
         assert firsts == [1]
 
 

@@ -1,7 +1,11 @@
 import pytest
 
 from tiltyard_chassis.errors import BadInputError
-from tiltyard_stress.standalone.address import api_root, bearer_token
+from tiltyard_stress.standalone.address import bearer_token, parse_address
+
+
+def api_root(text):
+    return parse_address(text).roots[0]
 
 
 @pytest.mark.parametrize(

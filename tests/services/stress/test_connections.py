@@ -8,12 +8,8 @@ import pytest
 from yarl import URL
 
 from tests.support.needs import missing
-from tiltyard_stress.standalone.connections import (
-    CannotConnectError,
-    Connections,
-    DroppedError,
-    NotHttpError,
-)
+from tiltyard_stress.client.connections import CannotConnectError, Connections, NotHttpError
+from tiltyard_stress.client.replies import DroppedError
 
 OK = b"HTTP/1.1 200 OK\r\n"
 SIZED = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -71,14 +67,16 @@ async def test_a_body_reads_alike_however_it_is_framed(answer, closes, step):
     async with talking_to(answer, closes=closes, step=step) as (peer, client):
         for _ in range(3):
             watched = []
-            assert await client.request(b"GET", b"/", b"", watched.append) == (200, b"hello")
+            assert (await client.request(b"GET", b"/", b"", watched.append))[:2] == (200, b"hello")
             assert b"".join(watched) == b"hello"
     assert peer.connections == (3 if closes else 1)
 
 
-async def test_a_stream_of_no_stated_length_ends_at_its_last_event():
-    async with talking_to(OK + b"\r\ndata: [DONE]\n\n") as (_, client):
-        assert (await client.request(b"GET", b"/")).body == b"data: [DONE]\n\n"
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize("framing", [b"\r\n", b"Transfer-Encoding: chunked\r\n\r\ne\r\n"])
+async def test_a_stream_that_is_held_open_ends_at_its_last_event(framing, step):
+    async with talking_to(OK + framing + b"data: [DONE]\n\n", step=step) as (_, client):
+        assert (await client.request(b"GET", b"/")).body.startswith(b"data: [DONE]")
 
 
 @pytest.mark.parametrize("answer", [SIZED, CHUNKED])
@@ -118,4 +116,4 @@ async def test_a_certificate_must_come_from_a_trusted_authority(tmp_path, monkey
             await client.request(b"GET", b"/")
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     async with talking_to(SIZED, tls=tls) as (_, client):
-        assert await client.request(b"GET", b"/") == (200, b"hello")
+        assert (await client.request(b"GET", b"/"))[:2] == (200, b"hello")

@@ -47,14 +47,45 @@ def test_the_fixed_search_reproduces_the_published_levels(published, curve):
         assert ours.throughput == pytest.approx(theirs.throughput, rel=0.01)
 
 
-def test_the_adaptive_search_finds_the_figure_in_a_third_of_the_time(published, curve):
-    results = [run_virtually(search_against(CurveServer(curve, 0.08, seed))) for seed in range(20)]
-    near = sum(abs(result.throughput_3p7s / 1.24 - 1) <= 0.03 for result in results)
-    assert near >= 19
+def searched(curve, seed, like=()):
+    return run_virtually(search_against(CurveServer(curve, 0.08, seed), like=like))
+
+
+def tally(label, results, published):
+    """Returns the runs within 3%, those whose interval holds the truth, and each run's share of
+    the time that the reference's six levels of 200 take."""
+    truth = throughput_at_budget(published, 3.7)
     theirs = sum(200 / level.throughput for level in published)
-    ours = max(sum(level.seconds for level in each.latencies) for each in results)
-    print(f"{near} of 20 within 3%, in at most {ours:.0f} s; the fixed search takes {theirs:.0f} s")
-    assert ours <= theirs / 3
+    shares = sorted(sum(level.seconds for level in each.latencies) / theirs for each in results)
+    near = sum(abs(each.throughput_3p7s / truth - 1) <= 0.03 for each in results)
+    covered = sum(each.ci_low <= truth <= each.ci_high for each in results)
+    print(
+        f"{label}, {len(results)} runs: {near} within 3%, {covered} covered, in "
+        f"{shares[len(shares) // 2]:.1%} of the time, {shares[len(shares) * 19 // 20 - 1]:.1%} for "
+        f"19 of 20, and at most {shares[-1]:.1%}"
+    )
+    return near, covered, shares
+
+
+@pytest.mark.parametrize("runs", [20, pytest.param(400, marks=pytest.mark.soak)])
+def test_the_search_takes_15_percent_of_the_time_or_10_from_a_like_model(published, curve, runs):
+    alone = [searched(curve, seed) for seed in range(runs)]
+    helped = [searched(curve, runs + seed, like.latencies) for seed, like in enumerate(alone)]
+    for label, results, most in (("Alone", alone, 0.15), ("From a like model", helped, 0.1)):
+        near, covered, shares = tally(label, results, published)
+        assert near >= 0.95 * runs
+        assert covered >= 0.9 * runs
+        assert shares[runs * 19 // 20 - 1] <= most
+
+
+@pytest.mark.parametrize("runs", [5, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("capacity", [0.5, 1.1, 10])
+def test_a_misleading_profile_costs_no_accuracy(published, curve, capacity, runs):
+    like = searched(lambda n: curve(1 + (n - 1) / capacity), 0).latencies
+    results = [searched(curve, seed, like) for seed in range(runs)]
+    near, covered, _ = tally(f"From {capacity} times the capacity", results, published)
+    assert near >= 0.95 * runs
+    assert covered >= int(0.9 * runs)
 
 
 @pytest.mark.parametrize("crossing", [2, 2.2, 60])

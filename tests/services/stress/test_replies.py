@@ -1,8 +1,16 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard_stress.standalone.replies import ReplyError, holds_a_token, read_stream, read_whole
+from tiltyard_stress.client.replies import (
+    ReplyError,
+    holds_a_token,
+    read_reply,
+    read_stream,
+    read_whole,
+)
 
 STREAM = (
     b': ping\n\ndata: {"choices": [{"index": 0, "text": ""}]}\n\n'
@@ -20,11 +28,69 @@ STREAM = (
         STREAM.replace(b"\n\n", b"\r\n\r\n"),
         STREAM.replace(b"\ndata: ", b"\nevent: completion\ndata:"),
         STREAM.removesuffix(b"data: [DONE]\n\n"),
+        STREAM.replace(b"\n\n", b"\r\r"),
+        STREAM.replace(b"\n\n", b"\n"),
+        b"\xef\xbb\xbf" + STREAM.removeprefix(b": ping\n\n"),
+        b"\nretry: 10\nid: 1\ndata:\n\ndata: ping\n\n" + STREAM + b"data: {after the end\n\n",
+        STREAM.replace(b'{"choices": ', b'{\ndata: "choices": '),
+        STREAM.replace(b'"choices": []', b'"choices": null').replace(b'"index": 0, ', b""),
+        re.sub(rb'"text": ("[^y]*?"|"y")([,}])', rb'"delta": {"content": \1}\2', STREAM),
     ],
 )
 def test_streams_read_alike_however_they_are_framed(body):
-    reply = read_stream(body)
-    assert (reply.choices, reply.usage.completion_tokens) == (1, 2)
+    reply = read_reply(body)
+    assert (reply.texts, reply.output_tokens) == (('data: "x"\ny',), 2)
+    assert holds_a_token(body)
+
+
+@pytest.mark.parametrize("reason", [b"error", b"abort", b"ERROR"])
+def test_a_reply_that_ends_in_an_error_is_a_failure(reason):
+    whole = b'{"choices": [{"message": {"content": "Hi"}, "finish_reason": "%s"}]}' % reason
+    for body in (STREAM.replace(b"length", reason), whole):
+        with pytest.raises(ReplyError, match="ended in"):
+            read_reply(body)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        b'data: {"error": {"message": "No room"}}',
+        b'data: {"object": "error", "message": "No room"}',
+        b'event: error\r\ndata: {"message": "No room"}',
+        b"event:error\ndata: No room",
+        b'error: {"message": "No room"}',
+    ],
+)
+def test_an_error_in_a_stream_is_quoted_however_it_is_sent(event):
+    with pytest.raises(ReplyError, match="reported an error: No room") as error:
+        read_reply(STREAM.replace(b"data: [DONE]", event + b"\n\ndata: [DONE]"))
+    assert error.value.remedy
+
+
+@pytest.mark.parametrize(
+    ("delta", "is_token"),
+    [
+        (b'{"role": "assistant", "content": ""}', False),
+        (b'{"role": "assistant", "content": null, "tool_calls": []}', False),
+        (b'{"reasoning_content": "Hm"}', True),
+        (b'{"reasoning": "Hm"}', True),
+        (b'{"content": [{"type": "text", "text": "Hi"}]}', True),
+    ],
+)
+def test_a_role_is_no_first_token_and_reasoning_is_one(delta, is_token):
+    assert holds_a_token(b'data: {"choices": [{"delta": %s}]}\n\n' % delta) == is_token
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        b'2, "prompt_tokens_details": {"cached_tokens": 8}}',
+        b'2, "prompt_cache_hit_tokens": 8}',
+        b'2}, "timings": {"cache_n": 8}',
+    ],
+)
+def test_cached_tokens_are_read_under_each_servers_name(count):
+    assert read_reply(STREAM.replace(b"2}", count)).cached_tokens == 8
 
 
 def test_a_stream_cut_anywhere_before_its_last_token_is_a_failure():

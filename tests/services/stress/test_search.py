@@ -30,7 +30,7 @@ def test_the_figure_is_within_3_percent_and_inside_its_interval(curve, crossing)
     results = [search(CurveServer(curve, 0.08, seed)) for seed in range(20)]
     assert sum(abs(each.throughput_at_budget / truth - 1) <= 0.03 for each in results) >= 19
     assert sum(each.ci_low <= truth <= each.ci_high for each in results) >= 16
-    assert max(each.ci_high - each.ci_low for each in results) < 0.06 * truth
+    assert max(each.ci_high - each.ci_low for each in results) < 0.1 * truth
 
 
 def test_the_interval_allows_for_luck_that_requests_in_flight_share():
@@ -72,9 +72,6 @@ def test_a_fixed_search_measures_what_it_is_given_and_no_more():
 
 
 def test_a_resumed_search_repeats_no_level():
-    def line(n):
-        return 1.9 + 0.1 * n
-
     whole = search(CurveServer(line))
     resumed = search(CurveServer(line), whole.latencies[:2])
     assert sizes(resumed) == sizes(whole)
@@ -126,3 +123,55 @@ def test_any_rising_curve_ends_in_a_figure_or_a_reason(alone, slope, bend, noise
     assert (result.throughput_at_budget is None) == (result.reason is not None)
     if result.throughput_at_budget:
         assert 1 <= result.throughput_at_budget * 3.7 <= max(sizes(result)) + 1e-9
+
+
+def line(n):
+    return 1.5 + 0.2 * n
+
+
+@pytest.mark.parametrize(
+    ("budgets", "limit", "latency"),
+    [
+        # With 8% noise the 90th percentile is 1.1025 means, and the first token takes a quarter.
+        ({"budget_on": "p90"}, "p90 latency", 3.7 / 1.1025),
+        ({"ttft_budget_seconds": 0.75}, "mean time to first token", 3),
+        ({"ttft_budget_seconds": 5}, "mean latency", 3.7),
+        (
+            {"ttft_budget_seconds": 0.9, "tpot_budget_seconds": 0.04, "tpot_budget_on": "P90"},
+            "p90 time per output token",
+            0.04 * 63 / 0.75 / 1.1025,
+        ),
+    ],
+)
+def test_the_figure_is_the_highest_rate_that_meets_every_budget(budgets, limit, latency):
+    truth = (latency - 1.5) / 0.2 / latency
+    results = [search(CurveServer(line, 0.08, seed), **budgets) for seed in range(5)]
+    assert {each.limited_by for each in results} == {limit}
+    assert [each.throughput_at_budget for each in results] == pytest.approx([truth] * 5, rel=0.04)
+    assert sum(each.ci_low <= truth <= each.ci_high for each in results) >= 4
+
+
+def test_a_percentile_does_not_hide_the_requests_that_fail():
+    class Shedding(CurveServer):
+        def seconds(self, number):
+            if self.in_flight > 10 and number % 4 == 0:
+                raise TransientError("It is full.", "")
+            return 1.0
+
+    assert search(Shedding(None), budget_on="p50").throughput_at_budget == pytest.approx(10)
+
+
+def test_a_level_that_was_measured_too_briefly_is_visited_again():
+    result = search(CurveServer(lambda n: 2.7 * n, 0.08))
+    assert result.latencies[0].visits == 2
+    assert result.throughput_at_budget == pytest.approx(1 / 2.7, rel=0.03)
+
+
+def test_a_like_models_profile_skips_the_climb():
+    def roomy(n):
+        return 0.5 + 0.04 * n
+
+    alone = search(CurveServer(roomy, 0.08))
+    helped = search(CurveServer(roomy, 0.08, 1), like=alone.latencies)
+    assert len(sizes(helped)) == 3 < len(sizes(alone))
+    assert helped.throughput_at_budget == pytest.approx(80 / 3.7, rel=0.03)

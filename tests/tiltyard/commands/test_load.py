@@ -1,7 +1,9 @@
+import asyncio
 import csv
 import json
 import socket
 import sys
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from tests.support.engines import free_port
 from tests.support.scripted_server import scripted_server
 from tiltyard.cli import main
+from tiltyard_schemas import PromotionRequested
 
 SMALL = ("--input-tokens", 40, "--output-tokens", 4)
 SHORT = (*SMALL, "--batches", "1,3", "--samples", 6)
@@ -45,7 +48,9 @@ def test_stress_reports_the_references_figures(run):
     assert ran.json["mean"] >= 0.01
 
 
-@pytest.mark.parametrize("fault", ["empty", "garbled", "html", "500", "429", "ignores n"])
+@pytest.mark.parametrize(
+    "fault", ["empty", "garbled", "html", "500", "429", "ignores n", "error", "abort"]
+)
 def test_stress_counts_a_bad_reply_as_a_failure(run, fault):
     with scripted_server(fault=fault, faulty=lambda number: number == 2) as server:
         ran = run("stress", server.url, "--best-of", 2, "--json")
@@ -151,6 +156,8 @@ def test_profile_finds_a_wording_that_the_server_takes(run, dialect):
         ("drops", "dropped the connection"),
         ("ends early", "dropped the connection"),
         ("errs in stream", "Out of memory"),
+        ("error", "ended in `error`"),
+        ("abort", "ended in `abort`"),
         ("ignores n", "n=2 replies and wrote 1"),
         ("stops early", "wrote 6 tokens where 8"),
         ("cuts prompts", "counted 10 tokens"),
@@ -237,6 +244,13 @@ class TestEitherCommand:
         ("--rate", "inf"),
         ("--rate", 1, "--batches", 1),
         ("--gpu-price", "nan"),
+        ("--budget-on", "p100"),
+        ("--budget-on", "0.9"),
+        ("--ttft-budget", 0),
+        ("--ttft-budget-on", "p90"),
+        ("--tpot-budget", 1, "--output-tokens", 1),
+        ("--truncation-step", 64, "--conversations", "built-in"),
+        ("--like", __file__),
     ],
     ids=str,
 )
@@ -258,3 +272,117 @@ def test_both_commands_work_on_the_engine(run, tiny_engine):
     profiled = run("profile", tiny_engine.url, *SHORT, "--best-of", 2, "--json")
     assert (checked.code, checked.json["failed"]) == (0, 0)
     assert [level["failed"] for level in profiled.json["latencies"]] == [0, 0]
+
+
+CHAT = ("/chat/completions",)
+BOTH = ("/completions", *CHAT)
+
+
+@pytest.mark.parametrize(
+    ("script", "path", "options", "field"),
+    [
+        ({"routes": CHAT}, "", (), "messages"),
+        ({"routes": BOTH}, "", (), "prompt"),
+        ({"routes": BOTH}, "", ("--api", "chat"), "messages"),
+        ({"routes": BOTH}, "/v1/chat/completions", (), "messages"),
+        ({"routes": CHAT, "base": "/api/paas/v4"}, "/api/paas/v4/", (), "messages"),
+        ({"routes": CHAT, "base": "/v1beta/openai"}, "/v1beta/openai", (), "messages"),
+        ({"base": "/team", "lists_models": False}, "/team", (), "prompt"),
+        ({"base": "/team/v1"}, "/team", (), "prompt"),
+        ({"routes": CHAT, "base": "", "lists_models": False}, "", (), "messages"),
+        ({"routes": CHAT, "unknown_fields": ("max_tokens", "ignore_eos")}, "", (), "messages"),
+    ],
+    ids=str,
+)
+def test_both_commands_find_the_api(run, script, path, options, field):
+    with scripted_server(**script) as server:
+        checked = run("stress", server.url + path, *options)
+        profiled = run("profile", server.url + path, *SHORT, *options, "--json")
+    assert (checked.code, profiled.code) == (0, 0)
+    assert all(field in request for request in server.requests)
+    for level in profiled.json["latencies"]:
+        assert (level["failed"], level["input_tokens"]) == (0, 40)
+        assert level["time_to_first_token"] > 0
+
+
+def test_replies_that_end_by_themselves_are_measured_at_their_length(run):
+    with scripted_server(fault="ignores ignore_eos", routes=CHAT) as server:
+        ran = run("profile", server.url, *SHORT, "--json")
+    assert [(e["failed"], e["output_tokens"]) for e in ran.json["latencies"]] == [(0, 3)] * 2
+    assert "replies may end early" in ran.err
+
+
+def test_budgets_are_named_and_need_a_stream(run):
+    budgets = ("--budget", 60, "--budget-on", "p90", "--ttft-budget", 50, "--ttft-budget-on", "p99")
+    with scripted_server() as server:
+        ran = run("profile", server.url, *SHORT, *budgets)
+        server.streams = False
+        refused = run("profile", server.url, *SHORT, *budgets)
+    assert "p99 TTFT s" in ran.out
+    assert "60 s of p90 latency and 50 s of p99 time to first token: at least" in ran.out
+    assert (refused.code, "does not stream" in refused.err) == (2, True)
+
+
+def test_a_search_starts_from_a_saved_profile(run, tmp_path):
+    search = (*SMALL, "--budget", 60, "--samples", 2, "--max-batch-size", 20, "--json")
+    with scripted_server(delay=0.01) as server:
+        saved = run("profile", server.url, *search, "--batches", 17).out
+        (tmp_path / "like.json").write_text(saved, encoding="utf-16")
+        ran = run("profile", server.url, *search, "--like", tmp_path / "like.json")
+    assert [level["batch_size"] for level in ran.json["latencies"]] == [1, 17, 20]
+
+
+@pytest.fixture
+def chats(tmp_path):
+    said = [("user", "how are you"), ("assistant", "very well"), ("user", "and now")]
+    said += [("assistant", "still very well thank you"), ("user", "bye")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    return ("--conversations", tmp_path / "chats.jsonl", "--batches", 1, "--samples", 30)
+
+
+def test_conversations_are_replayed_turn_by_turn_at_their_own_lengths(run, chats):
+    with scripted_server(routes=BOTH) as server:
+        ran = run("profile", server.url, *chats, "--output-tokens", 9, "--json")
+    turns = server.requests[1:]
+    asked = {(len(each["messages"]), each["max_tokens"], "ignore_eos" in each) for each in turns}
+    assert asked == {(1, 2, True), (3, 5, True), (5, 9, False)}
+    for old, new in pairwise(turns):
+        assert new["messages"][:-2] == (old["messages"] if len(old["messages"]) < 5 else [])
+    openings = [str(each["messages"]) for each in turns if len(each["messages"]) == 1]
+    assert len(set(openings)) == len(openings)
+    assert (ran.json["throughput_3p7s"], ran.json["throughput_3p7s_at_least"]) == (None, None)
+    assert ran.json["conversations"]["cache_hit_rate"] is None
+
+
+@pytest.mark.parametrize("best_of", [1, 4])
+@pytest.mark.parametrize("counts", ["usage", "metrics"])
+def test_the_hit_rate_is_counted_with_one_reply(run, chats, counts, best_of):
+    with scripted_server(routes=CHAT, counts_cache=counts) as server:
+        ran = run("profile", server.url, *chats, "--best-of", best_of, "--json")
+    # The turns have 8, 19 and 32 tokens, and the first finds only the two that open a message.
+    assert ran.json["conversations"]["cache_hit_rate"] == pytest.approx(29 / 59, abs=0.04)
+
+
+@pytest.mark.parametrize("options", [(), ("--input-tokens", 400, "--truncation-step", 100)])
+@pytest.mark.parametrize("routes", [CHAT, ("/completions",)])
+def test_long_conversations_keep_to_the_servers_context(run, routes, options):
+    load = ("--batches", 2, "--samples", 20, "--conversations", "built-in")
+    with scripted_server(routes=routes, window=500) as server:
+        ran = run("profile", server.url, *load, *options, "--json")
+    assert ran.json["latencies"][0]["failed"] == 0
+    assert ("end early" in ran.err) == (not options)
+
+
+async def test_an_alias_is_profiled_through_the_gateway(run, chat_fixture, tiny_llama, tiny_engine):
+    limits = {"max_input_tokens": 200, "max_output_tokens": 8, "best_of": 2}
+    await chat_fixture.add("bot", tiny_llama, tiny_engine, generation_params=limits)
+    await chat_fixture.publish("bot", PromotionRequested(alias="production"))
+    load = ("--batches", 2, "--samples", 4, "--json")
+    async with chat_fixture.gateway() as url:
+        for traffic in (("--input-tokens", 150), ("--conversations", "built-in")):
+            ran = await asyncio.to_thread(run, "profile", url, *load, *traffic, model="production")
+            assert ran.code == 0, ran.err
+            (level,) = ran.json["latencies"]
+            assert (level["requests"], level["failed"]) == (4, 0), ran.err
+            assert level["time_to_first_token"] > 0

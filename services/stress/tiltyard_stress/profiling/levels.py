@@ -1,46 +1,12 @@
-"""This module computes a level's figures from its samples, with a 95% margin for the mean."""
+"""This module computes a level's figures from its samples."""
 
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
 
-import numpy as np
-from scipy.special import stdtrit
-
-from tiltyard_schemas.events.stress import Level
-from tiltyard_stress.profiling.workload import Meter, Sample
-
-MAX_BLOCKS = 20
-
-
-class Estimate(NamedTuple):
-    mean: float
-    margin: float | None
-    """This is half the width of the 95% interval, or None with fewer than two rounds."""
-
-
-def percentiles(seconds: Sequence[float], ranks: Sequence[int]) -> list[float]:
-    """Returns percentiles, by linear interpolation between order statistics."""
-    return [float(value) for value in np.percentile(seconds, ranks)]
-
-
-def estimate_mean(seconds: Sequence[float], in_flight: int) -> Estimate:
-    """Estimates the mean of latencies that were sent in this order, `in_flight` at a time.
-
-    Concurrent requests are correlated, and the server's speed drifts, so 600 latencies may hold no
-    more evidence than 10. The margin therefore comes from the means of a few long blocks of whole
-    rounds (batch means). It is never less than the margin of independent samples.
-    """
-    values = np.asarray(seconds)
-    rounds = len(values) // in_flight
-    if rounds < 2:
-        return Estimate(float(values.mean()), None)
-    blocks = min(rounds, MAX_BLOCKS)
-    starts = np.arange(blocks) * rounds // blocks * in_flight
-    means = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
-    variance = max(means.var(ddof=1) / blocks, values.var(ddof=1) / len(values))
-    return Estimate(float(values.mean()), float(stdtrit(blocks - 1, 0.975) * np.sqrt(variance)))
+from tiltyard_schemas.events.stress import Budget, Level, Measurement, Metric
+from tiltyard_stress.profiling.estimates import estimate_mean, estimate_percentile, percentiles
+from tiltyard_stress.profiling.workload import Answer, Meter, Sample
 
 
 def penalized_latency(sample: Sample, origin: float, penalty: float) -> float:
@@ -61,45 +27,80 @@ def summarize(
     batch_size: int,
     span: float,
     seconds: float,
-    client_lag: float | None,
+    client_lag: float | None = None,
     rate: float | None = None,
+    cautious: bool = True,
 ) -> Level:
     """Builds a level, timing each sample from its origin. The server had `span` seconds for all."""
-    workload = meter.workload
-    latencies, first_token_seconds, decode_seconds = [], [], []
-    for sample, origin in zip(samples, origins, strict=True):
-        latencies.append(penalized_latency(sample, origin, meter.penalty))
-        if sample.failure is not None:
-            first_token_seconds.append(latencies[-1])
-            decode_seconds.append(latencies[-1])
-        elif sample.first_token is not None:
-            first_token_seconds.append(sample.first_token - origin)
-            decode_seconds.append(sample.ended - sample.first_token)
-
+    times, workload = _times(meter, samples, origins), meter.workload
     failures = Counter(sample.failure for sample in samples if sample.failure is not None)
-    streamed = len(first_token_seconds) > failures.total()
+    answers = [sample.answer for sample in samples if sample.answer]
     throughput = (len(samples) - failures.total()) / span
-    mean, margin = estimate_mean(latencies, batch_size)
-    p50, p90, p99 = percentiles(latencies, (50, 90, 99))
+    latency = estimate_mean(times["latency"], batch_size, cautious=cautious)
+    p50, p90, p99 = percentiles(times["latency"], (50, 90, 99))
+    means = {metric: fmean(seconds) for metric, seconds in times.items()}
+    written = fmean(each.output_tokens for each in answers) if answers else None
+
+    def measure(budget: Budget) -> Measurement:
+        values, rank = times[budget.metric], budget.percentile
+        if rank is None:
+            return estimate_mean(values, batch_size, cautious=cautious)
+        return estimate_percentile(values, rank, batch_size, cautious=cautious)
+
     return Level(
         batch_size=batch_size,
         rate=rate,
         throughput=throughput,
-        latency_mean=mean,
-        latency_margin=margin,
+        latency_mean=latency.seconds,
+        latency_margin=latency.margin,
         latency_p50=p50,
         latency_p90=p90,
         latency_p99=p99,
-        time_to_first_token=fmean(first_token_seconds) if streamed else None,
-        time_per_output_token=(
-            fmean(decode_seconds) / (workload.output_tokens - 1)
-            if streamed and workload.output_tokens > 1
-            else None
-        ),
-        tokens_per_second=throughput * workload.output_tokens * workload.best_of,
+        time_to_first_token=means.get("time_to_first_token"),
+        time_per_output_token=means.get("time_per_output_token"),
+        tokens_per_second=throughput * (written or 0) * workload.best_of,
         requests=len(samples),
         failed=failures.total(),
         failure=failures.most_common(1)[0][0] if failures else None,
         seconds=seconds,
         client_lag=client_lag,
+        input_tokens=fmean(each.input_tokens for each in answers) if answers else None,
+        output_tokens=written,
+        cache_hit_rate=cache_hit_rate(answers) if workload.best_of == 1 else None,
+        budgeted={
+            budget.statistic: measure(budget)
+            for budget in meter.budgets
+            if budget.metric in times and not budget.on_mean_latency
+        },
     )
+
+
+def cache_hit_rate(answers: Sequence[Answer]) -> float | None:
+    """Some servers leave a count of 0 out, so it is unknown only if no answer has one."""
+    if all(each.cached_tokens is None for each in answers):
+        return None
+    cached = sum(each.cached_tokens or 0 for each in answers)
+    return cached / max(sum(each.input_tokens for each in answers), 1)
+
+
+def _times(
+    meter: Meter, samples: Sequence[Sample], origins: Sequence[float]
+) -> dict[Metric, list[float]]:
+    """Returns each time of each request, but no time that only failures have."""
+    latencies, firsts, per_token, failed = [], [], [], 0
+    for sample, origin in zip(samples, origins, strict=True):
+        latencies.append(penalized_latency(sample, origin, meter.penalty))
+        if sample.answer is None:
+            failed += 1
+            firsts.append(latencies[-1])
+            per_token.append(latencies[-1] / max(meter.workload.output_tokens - 1, 1))
+        elif sample.first_token is not None:
+            firsts.append(sample.first_token - origin)
+            if (later := sample.answer.output_tokens - 1) > 0:
+                per_token.append((sample.ended - sample.first_token) / later)
+    times: dict[Metric, list[float]] = {"latency": latencies}
+    if len(firsts) > failed:
+        times["time_to_first_token"] = firsts
+    if len(per_token) > failed:
+        times["time_per_output_token"] = per_token
+    return times

@@ -1,7 +1,8 @@
-"""The search decides which level to measure next, and when a level has enough requests.
+"""The search decides which level to measure next.
 
-Both decisions are pure functions of the finished levels, so a search can resume from those alone.
-No level is measured twice, so each must estimate, as it runs, its weight in the final figure.
+That is a pure function of the finished levels, so a search can resume from those alone. It starts
+with one request in flight, aims at where the curve so far would cross the budget, and ends between
+two close levels. If one of those was measured too briefly for its weight, it returns to it.
 """
 
 from collections.abc import Sequence
@@ -9,34 +10,55 @@ from dataclasses import dataclass
 from math import ceil, floor, sqrt
 
 from tiltyard_chassis.settings.stress import StressSettings
-from tiltyard_schemas.events.stress import Level
-from tiltyard_stress.profiling.curve import bracket, crossing, crossing_interval, in_order
-from tiltyard_stress.profiling.levels import estimate_mean
+from tiltyard_schemas.events.stress import Budget, Level
+from tiltyard_stress.profiling.curve import (
+    Crossing,
+    bracket,
+    crossing,
+    in_order,
+    seconds_of,
+    wide_slope,
+)
+from tiltyard_stress.profiling.pooling import pooled
 
 REFERENCE_SAMPLES = 200
 # Two levels this close in size and in latency have a straight line between them.
 NEIGHBOURS = 0.15
 NEIGHBOURS_LATENCY = 0.35
 MAX_GROWTH = 8
-FAR_ROUNDS = 3
-MIN_ROUNDS = 8
+MAX_VISITS = 3
+
+REQUESTS = 172
+"""A figure rests on at least this many requests, since a margin from fewer is itself uncertain."""
+AGREEMENT = 0.06
+CONFIRMING = 0.68
+"""A figure this close to a like model's needs only this share of the evidence."""
+USUAL_PRECISION = 0.03
+"""A looser precision lowers those counts."""
+AMPLY = 0.6
+"""An interval this much narrower than was asked for needs no count of requests."""
+TAIL_REQUESTS = 5
+"""A percentile needs this many requests beyond it."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """These are a search's parameters. The `profile_` settings describe each field."""
+    """These are a search's parameters. The `profile_` settings describe them."""
 
-    budget: float
+    budgets: tuple[Budget, ...]
+    """The first is on latency."""
     batches: tuple[int, ...]
     samples: int | None
     precision: float
     max_batch_size: int
     max_seconds: float
+    like: tuple[Level, ...] = ()
+    """These levels of a like model say where to look. They are no part of any figure."""
 
     @classmethod
     def of(cls, settings: StressSettings) -> "Search":
         return cls(
-            budget=settings.profile_budget_seconds,
+            budgets=settings.profile_budgets,
             batches=settings.profile_batches,
             samples=settings.profile_samples,
             precision=settings.profile_precision,
@@ -44,114 +66,113 @@ class Search:
             max_seconds=settings.profile_max_seconds,
         )
 
+    @property
+    def budget(self) -> float:
+        return self.budgets[0].seconds
 
-def next_batch_size(levels: Sequence[Level], search: Search) -> int | None:
+    @property
+    def fixed_samples(self) -> int | None:
+        return self.samples or (REFERENCE_SAMPLES if self.batches else None)
+
+    def seconds_left(self, levels: Sequence[Level]) -> float:
+        return self.max_seconds - sum(level.seconds or 0 for level in levels)
+
+    def evidence_wanted(self, in_flight: float) -> float:
+        expected = crossing(self.like, self.budgets)
+        agrees = expected and abs(in_flight / expected.in_flight - 1) <= AGREEMENT
+        return CONFIRMING if agrees else 1
+
+    def requests_wanted(self, in_flight: float, budget: Budget, error: float) -> float:
+        """Returns how many requests a crossing needs, given the error that it has so far."""
+        tail = TAIL_REQUESTS / (1 - budget.percentile / 100) if budget.percentile else 0
+        if error <= AMPLY * self.precision:
+            return tail
+        looser = min(USUAL_PRECISION / self.precision, 1) ** 2
+        return max(tail, looser * REQUESTS * self.evidence_wanted(in_flight))
+
+
+def next_batch_size(visits: Sequence[Level], search: Search) -> int | None:
     """Returns the level to measure next, or None when the search is over."""
     if search.batches:
-        measured = {level.batch_size for level in levels}
+        measured = {level.batch_size for level in visits}
         return min(set(search.batches) - measured, default=None)
-    if not levels:
+    if not visits:
         return 1
-    return None if seconds_left(levels, search) <= 0 else wanted_batch_size(levels, search)
+    return None if search.seconds_left(visits) <= 0 else wanted_batch_size(pooled(visits), search)
 
 
 def wanted_batch_size(levels: Sequence[Level], search: Search) -> int | None:
     """Returns the adaptive search's next level, ignoring the time limit."""
-    below, above = bracket(levels, search.budget)
-    centre = crossing(levels, search.budget)
-    if below is None:
+    if found := crossing(levels, search.budgets):
+        return _too_brief(found, search) if are_neighbours(found) else _next_between(found)
+    top, _ = bracket(levels, search.budgets)
+    if top is None or top.batch_size >= search.max_batch_size:
         return None
-    if above is None or centre is None:
-        wanted = _next_above(below, levels, search)
-    elif not _are_neighbours(below, above):
-        return _next_between(below, above, centre)
-    elif above.latency_margin is not None and crossing_interval(levels, search.budget)[1] is None:
-        wanted = ceil(in_order(levels)[-1].batch_size * (1 + NEIGHBOURS))
-    else:
-        return None
-    wanted = min(wanted, search.max_batch_size)
-    return wanted if wanted > in_order(levels)[-1].batch_size else None
+    wanted = _as_the_like_model(levels, search) or _next_above(top, levels, search)
+    return min(wanted, search.max_batch_size)
 
 
-def has_enough(
-    seconds: list[float], elapsed: float, batch_size: int, levels: Sequence[Level], search: Search
-) -> bool:
-    """Tells whether a running level can stop, given its latencies so far in the order sent."""
-    if samples := fixed_samples(search):
-        return len(seconds) >= samples
-    mean, margin = estimate_mean(seconds, batch_size)
-    gap = abs(search.budget - mean)
-    # Other levels may follow, so only one that may be the crossing gets most of the time left.
-    share = 0.2 if margin is not None and gap > 4 * margin else 0.7
-    if elapsed >= share * seconds_left(levels, search):
-        return True
-    if margin is None or len(seconds) < MIN_ROUNDS:
-        return False
-
-    # Latency grows at most in proportion to the load, and seldom much faster than it has so far.
-    # That bounds how near the crossing can be, and so this level's weight in the figure.
-    seen = _slope(batch_size, mean, levels) or 0
-    steepest = min(mean / batch_size, 1.25 * seen) if seen > 0 else mean / batch_size
-    spacing = max(1, NEIGHBOURS * batch_size)
-    weight = 1 - max(gap - margin, 0) / steepest / spacing
-    rounds = len(seconds) // batch_size
-    if weight <= 0:
-        return rounds >= FAR_ROUNDS
-
-    # A level that ends up beside the crossing is within one spacing of it: that bounds the slope.
-    slope = max(seen, gap / spacing, 0.2 * mean / batch_size)
-    centre = max(1, batch_size + (search.budget - mean) / slope)
-    # The two levels beside the crossing have weights that sum to one, so if each meets this, the
-    # squares of their weighted errors sum to no more than the square of the precision.
-    error = sqrt(weight) * margin / slope / centre
-    return rounds >= MIN_ROUNDS and error <= search.precision
-
-
-def fixed_samples(search: Search) -> int | None:
-    return search.samples or (REFERENCE_SAMPLES if search.batches else None)
-
-
-def seconds_left(levels: Sequence[Level], search: Search) -> float:
-    return search.max_seconds - sum(level.seconds or 0 for level in levels)
-
-
-def _slope(batch_size: int, mean: float, levels: Sequence[Level]) -> float | None:
-    """Returns seconds per request in flight, to the nearest level far enough off to beat noise."""
-    apart = [
-        level
-        for level in levels
-        if not level.failed and abs(level.batch_size - batch_size) >= batch_size / 3
-    ]
-    if not apart:
-        return None
-    other = min(apart, key=lambda level: abs(level.batch_size - batch_size))
-    return (mean - other.latency_mean) / (batch_size - other.batch_size)
-
-
-def _next_above(top: Level, levels: Sequence[Level], search: Search) -> int:
-    """Returns a level just past the projected crossing, but short of twice the budget."""
-    proportional = top.batch_size * search.budget / top.latency_mean
-    furthest = min(2 * proportional, MAX_GROWTH * top.batch_size)
-    slope = _slope(top.batch_size, top.latency_mean, levels)
-    if slope is None or slope <= 0:
-        return ceil(furthest)
-    projected = top.batch_size + (search.budget - top.latency_mean) / slope
-    # Late in the search, falling short again would leave no figure at all.
-    overshoot = 1.05 if seconds_left(levels, search) > search.max_seconds * 0.7 else 1.3
-    return ceil(min(max(projected, proportional) * overshoot, furthest))
-
-
-def _are_neighbours(below: Level, above: Level) -> bool:
+def are_neighbours(found: Crossing) -> bool:
+    below, above, budget = found.below, found.above, found.budget
     return above.batch_size == below.batch_size + 1 or (
         above.batch_size <= below.batch_size * (1 + NEIGHBOURS)
-        and above.latency_mean <= below.latency_mean * (1 + NEIGHBOURS_LATENCY)
+        and not (above.failed and found.share == 0)
+        and seconds_of(above, budget) <= seconds_of(below, budget) * (1 + NEIGHBOURS_LATENCY)
     )
 
 
-def _next_between(below: Level, above: Level, centre: float) -> int:
-    low, high = below.batch_size, above.batch_size
+def effective_requests(found: Crossing) -> float:
+    """Returns how many requests at the crossing itself its two levels are worth."""
+    return 1 / sum(weight**2 / (level.requests or 1) for level, weight in found.weighted)
+
+
+def _too_brief(found: Crossing, search: Search) -> int | None:
+    """Returns a level to return to. Each return costs a warm-up, so a small lack does not count."""
+    if search.samples or found.above.failed:
+        return None
+    error = 1 if found.error is None else found.error
+    wanted = search.requests_wanted(found.in_flight, found.budget, error)
+    if effective_requests(found) >= 0.65 * wanted and error <= 1.5 * search.precision:
+        return None
+    level, _ = max(found.weighted, key=lambda each: each[1] / (each[0].requests or 1))
+    return level.batch_size if level.visits < MAX_VISITS else None
+
+
+def _as_the_like_model(levels: Sequence[Level], search: Search) -> int | None:
+    """Returns the like model's crossing as the second level, if their first ones are alike."""
+    if len(levels) > 1 or not search.like:
+        return None
+    lightest = in_order(search.like)[0]
+    if (
+        lightest.batch_size == 1
+        and not 2 / 3 < lightest.latency_mean / levels[0].latency_mean < 1.5
+    ):
+        return None
+    found, (top, _) = crossing(search.like, search.budgets), bracket(search.like, search.budgets)
+    size = round(found.in_flight) if found else top.batch_size if top else 1
+    return size if size > levels[0].batch_size else None
+
+
+def _next_above(top: Level, levels: Sequence[Level], search: Search) -> int:
+    """Returns the projected crossing, or a level just past it, but short of twice any budget."""
+    size, wanted = top.batch_size, list[float]()
+    for budget in search.budgets:
+        if seconds := seconds_of(top, budget):
+            # Latency grows at most in proportion to the load, until a queue forms.
+            proportional = size * budget.seconds / seconds
+            slope = wide_slope(top, levels, budget) or 0
+            projected = size + (budget.seconds - seconds) / slope if slope > 0 else 2 * proportional
+            wanted.append(min(projected, 2 * proportional))
+    # Late in the search, falling short again would leave no figure at all.
+    overshoot = 1 if search.seconds_left(levels) > search.max_seconds * 0.7 else 1.3
+    aim = round(min([*wanted, MAX_GROWTH * size]) * overshoot)
+    return max(aim, size + 1, floor(size * (1 + NEIGHBOURS)))
+
+
+def _next_between(found: Crossing) -> int:
+    low, high, centre = found.below.batch_size, found.above.batch_size, found.in_flight
     ratio = high / low
-    if above.failed or ratio <= 1 + NEIGHBOURS:
+    if found.above.failed or ratio <= 1 + NEIGHBOURS:
         # The curve has a cliff here, so interpolating is meaningless.
         wanted = round(low * sqrt(ratio))
     elif centre <= low * (1 + NEIGHBOURS / 2):

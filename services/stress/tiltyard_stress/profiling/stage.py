@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import aclosing
+from dataclasses import replace
 
 from tiltyard_chassis.errors import PermanentError, TransientError
 from tiltyard_chassis.inference.errors import EngineTimeoutError
@@ -12,31 +14,60 @@ from tiltyard_schemas.events.stress import (
     Profiled,
     ProfileLevelMeasured,
 )
+from tiltyard_stress.conversations.stage import with_conversations
 from tiltyard_stress.hangs import raise_if_hung
-from tiltyard_stress.profiling.deployment_workload import DeploymentWorkload
-from tiltyard_stress.profiling.endpoint_workload import (
-    EndpointMeter,
-    EndpointWorkload,
-    endpoint_search,
-)
-from tiltyard_stress.profiling.report import headline
+from tiltyard_stress.profiling.like_models import like_profile
+from tiltyard_stress.profiling.report import conversation_headline, headline
 from tiltyard_stress.profiling.results import describe, profile_result
 from tiltyard_stress.profiling.runner import search_levels
 from tiltyard_stress.profiling.search import Search, next_batch_size
 from tiltyard_stress.profiling.workload import Meter
+from tiltyard_stress.workloads.deployment import DeploymentWorkload
+from tiltyard_stress.workloads.endpoint import (
+    EndpointMeter,
+    EndpointWorkload,
+    endpoint_search,
+)
+from tiltyard_stress.workloads.engine_load import EngineLoad
+from tiltyard_stress.workloads.turns import DeploymentTurns
 
 RewardSlots = defaultdict[str | None, asyncio.Semaphore]
 """These limit the requests that one process's profiles have open to each reward model."""
 
 
 async def profile(reward_slots: RewardSlots, job: Job) -> Profiled:
+    context, settings = job.context, job.context.settings
+    timing = (context.clock, settings.profile_timeout_seconds, settings.profile_budget_seconds)
+    if job.submission.spec.endpoint:
+        turns = EndpointWorkload(context, job.submission)
+        return _logged(
+            job, await _search(job, endpoint_search(settings), EndpointMeter(turns, *timing))
+        )
+
+    model = await context.chat.model(job.submission, "profiler")
+    # A reward model has no profiler of its own here, so that step uses its serving deployment.
+    reward = await context.chat.reward_model_of(model)
+    slots, search = reward_slots[reward.id if reward else None], Search.of(settings)
+    async with aclosing(EngineLoad(model)) as load:
+        meter = Meter(DeploymentWorkload(model, load, reward, slots, context.random), *timing)
+        result = await _search(job, search, meter)
+        if model.spec.chats and settings.profile_conversation_seconds:
+            sender = DeploymentTurns(model, load, reward, slots)
+            result = await with_conversations(job, result, sender, search, meter)
+    return _logged(job, result)
+
+
+async def _search(job: Job, search: Search, meter: Meter) -> Profiled:
     deployed = job.submission.deployed("profiler")
     assert deployed, "a profile is due only once its profiler is deployed"
     allocation = job.submission.last_allocation(deployed.deployment or "")
     price = allocation.price_per_replica_hour if allocation else None
     hardware = await _hardware(job, deployed)
 
-    search, meter = await _search_and_meter(reward_slots, job)
+    state = job.context.view.state
+    if not search.batches and (like := like_profile(state, job.submission, hardware)):
+        job.log(f"The search starts from the profile of {like[0]}, which has the same shape.")
+        search = replace(search, like=like[1].latencies)
     finished = _levels(job, hardware)
     if next_batch_size(finished, search):
         await _probe(job, meter)
@@ -48,28 +79,18 @@ async def profile(reward_slots: RewardSlots, job: Job) -> Profiled:
             )
         await job.checkpoint(ProfileLevelMeasured(level=level, hardware=hardware))
         job.log(describe(level))
-
-    result = profile_result(
+    return profile_result(
         _levels(job, hardware), search, meter.workload, hardware=hardware, price_per_hour=price
     )
+
+
+def _logged(job: Job, result: Profiled) -> Profiled:
     for warning in result.warnings:
         job.log(warning, "warning")
     job.log(headline(result))
+    if result.conversations:
+        job.log(f"Conversations: {conversation_headline(result.conversations)}")
     return result
-
-
-async def _search_and_meter(reward_slots: RewardSlots, job: Job) -> tuple[Search, Meter]:
-    context, settings = job.context, job.context.settings
-    timing = (context.clock, settings.profile_timeout_seconds, settings.profile_budget_seconds)
-    if job.submission.spec.endpoint:
-        turns = EndpointWorkload(context, job.submission)
-        return endpoint_search(settings), EndpointMeter(turns, *timing)
-    model = await context.chat.model(job.submission, "profiler")
-    # A reward model has no profiler of its own here, so that step uses its serving deployment.
-    reward = await context.chat.reward_model_of(model)
-    slots = reward_slots[reward.id if reward else None]
-    workload = DeploymentWorkload(model, reward, slots, context.random)
-    return Search.of(settings), Meter(workload, *timing)
 
 
 async def _probe(job: Job, meter: Meter) -> None:

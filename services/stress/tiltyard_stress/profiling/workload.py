@@ -1,19 +1,39 @@
 """A workload makes the requests that a profile measures, and a meter times each of them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_chassis.runtime.clock import Clock
 from tiltyard_chassis.runtime.retries import Retry
+from tiltyard_schemas.events.stress import Budget
+from tiltyard_stress.client.replies import ServerReply
 
 TRIES = 5
 
 
+class Answer(NamedTuple):
+    """An answer says how large a request turned out to be."""
+
+    input_tokens: int
+    output_tokens: float
+    """This is the mean length of its replies."""
+    cached_tokens: int | None = None
+    late: float = 0
+    """The client took this long to notice and read the reply, which is no part of its latency."""
+
+    @classmethod
+    def of(cls, reply: ServerReply) -> "Answer":
+        written = (reply.output_tokens or 0) / len(reply.texts)
+        late = time.perf_counter() - reply.arrived if reply.arrived else 0
+        return cls(reply.input_tokens or 0, written, reply.cached_tokens, late)
+
+
 class Workload(Protocol):
-    """A workload sends requests of one fixed size, to a deployment or to a standalone server."""
+    """A workload sends one kind of request, to a deployment or to a standalone server."""
 
     @property
     def input_tokens(self) -> int: ...
@@ -29,10 +49,10 @@ class Workload(Protocol):
 
     async def send(
         self, prompt: Any, *, timeout: float, on_first_token: Callable[[], None]
-    ) -> object:
-        """Returns once the whole reply is in and is of the stated size.
+    ) -> Answer | None:
+        """Returns once the whole reply is in. With no answer, it had the workload's own sizes.
 
-        Anything else, the timeout included, raises a `TiltyardError`. Cancelling hangs up.
+        A wrong reply or the timeout raises a `TiltyardError`. Cancelling hangs up.
         """
 
 
@@ -46,6 +66,8 @@ class Sample:
     ended: float
     first_token: float | None = None
     failure: str | None = None
+    answer: Answer | None = None
+    """Every request that did not fail has one."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,9 @@ class Meter:
     clock: Clock
     timeout: float
     budget: float
+    """This is the budget on latency."""
+    budgets: tuple[Budget, ...] = ()
+    """Each level reports what these limit."""
 
     @property
     def penalty(self) -> float:
@@ -65,20 +90,24 @@ class Meter:
     async def sample(self, due: float) -> Sample:
         now = self.clock.monotonic
         first_token: float | None = None
-        failure: str | None = None
 
         def note_first_token() -> None:
             nonlocal first_token
             if first_token is None:
                 first_token = now()
 
-        prompt = self.workload.prompt()
+        workload = self.workload
+        prompt = workload.prompt()
         started = now()
         try:
-            await self.workload.send(prompt, timeout=self.timeout, on_first_token=note_first_token)
+            answer = await workload.send(
+                prompt, timeout=self.timeout, on_first_token=note_first_token
+            )
         except TiltyardError as error:
-            failure = error.cause
-        return Sample(due, started, now(), first_token, failure)
+            return Sample(due, started, now(), first_token, error.cause)
+        answer = answer or Answer(workload.input_tokens, workload.output_tokens)
+        ended = max(now() - answer.late, first_token or started)
+        return Sample(due, started, ended, first_token, answer=answer)
 
     async def probe(self) -> None:
         """Raises unless the server can answer a request that has it to itself.

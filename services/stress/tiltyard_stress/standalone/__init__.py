@@ -1,1 +1,1 @@
-"""The `stress` and `profile` commands load any OpenAI-compatible server with this client."""
+"""The `stress` and `profile` commands load any OpenAI-compatible server with these modules."""

@@ -1,16 +1,27 @@
 """These functions normalize a server's URL and API key, as users paste them."""
 
 import re
+from typing import Literal, NamedTuple
 
 from yarl import URL
 
 from tiltyard_chassis.errors import BadInputError
 
-_ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?$")
+Api = Literal["completions", "chat"]
+PATHS: dict[Api, str] = {"completions": "/completions", "chat": "/chat/completions"}
+_ROUTE = re.compile(r"(/chat/completions|/completions|/models|/metrics)?$")
+_VERSION = re.compile(r"/v\d")
 
 
-def api_root(text: str) -> URL:
-    """Returns the URL that ends in `/v1`. The scheme, `/v1` and a route are optional in `text`."""
+class Address(NamedTuple):
+    roots: tuple[URL, ...]
+    """The API is under one of these, and the likeliest comes first."""
+    api: Api | None
+    """This is the API whose route the address ends in."""
+
+
+def parse_address(text: str) -> Address:
+    """Reads a server's address, in which the scheme, `/v1` and a route are optional."""
     text = text.strip()
     # The address is never quoted: it may hold a secret.
     unusable = BadInputError(
@@ -27,7 +38,16 @@ def api_root(text: str) -> URL:
         raise BadInputError(
             "The server's address holds a user name or a password.", "Give the key with --api-key."
         )
-    return url.with_path(_ROUTE.sub("", url.path.rstrip("/"), count=1) + "/v1", keep_query=True)
+    path = url.raw_path.rstrip("/")
+    base = _ROUTE.sub("", path, count=1)
+    if base.endswith("/v1"):
+        bases = [base]
+    elif base != path or _VERSION.search(base):
+        bases = [base, f"{base}/v1"]
+    else:
+        bases = [f"{base}/v1", base]
+    roots = tuple(url.with_path(each, encoded=True, keep_query=True) for each in bases)
+    return Address(roots, next((a for a, end in PATHS.items() if path == base + end), None))
 
 
 def bearer_token(api_key: str | None) -> str | None:

@@ -1,102 +1,148 @@
-"""This client calls any OpenAI-compatible server, and explains each way that a request fails."""
+"""This module finds an OpenAI-compatible server's API, and explains each way a request fails."""
 
 import asyncio
 import json
 import os
 import ssl
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Self
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple, Self, TypeVar
+
+from yarl import URL
 
 from tiltyard_chassis.errors import BadInputError, TiltyardError, TransientError
-from tiltyard_chassis.inference.completions import error_message
-from tiltyard_stress.standalone.address import api_root, bearer_token
-from tiltyard_stress.standalone.connections import (
-    CannotConnectError,
-    Connections,
-    DroppedError,
-    NotHttpError,
-    Response,
-    Watcher,
-)
-from tiltyard_stress.standalone.replies import (
-    ReplyError,
-    ServerReply,
-    dropped,
-    holds_a_token,
-    read_stream,
-    read_whole,
-)
+from tiltyard_stress.client.connections import CannotConnectError, NotHttpError
+from tiltyard_stress.client.load_client import LoadClient, RefusedError
+from tiltyard_stress.client.replies import ReplyError, ServerReply
+from tiltyard_stress.standalone.address import PATHS, Api, bearer_token, parse_address
+
+T = TypeVar("T")
 
 LONGEST_CAUSE = 400
-LONGEST_EVENT = 2**16
 
 
 class RequestRejectedError(TiltyardError):
     """The server rejected the request in this format."""
 
+    status = 400
+
+
+class NoRouteError(BadInputError):
+    """The server has no such route, or no such model on it."""
+
+
+class Route(NamedTuple):
+    root: URL
+    api: Api
+
+    @property
+    def target(self) -> bytes:
+        return _target(self.root, PATHS[self.api])
+
 
 class Server:
-    """A server's errors quote neither the API key nor the URL's query."""
+    """A server's errors quote neither the API key nor the URL's query.
 
-    def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
+    With no `api`, it tries the one that the address names, or else the `preferred` one, first.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        api_key: str | None = None,
+        api: Api | None = None,
+        preferred: Api = "completions",
+    ) -> None:
         self.model = model
-        root = api_root(url)
-        self.name = str(root.with_query(None))
-        self._completions, self._models = (
-            root.with_path(f"{root.path}/{route}", keep_query=True).raw_path_qs.encode()
-            for route in ("completions", "models")
-        )
+        self.window: int | None = None
+        """This is the model's context length, if the server lists it."""
+        address = parse_address(url)
+        apis = [api] if api else dict.fromkeys((address.api or preferred, *PATHS))
+        self._routes = [Route(root, each) for root in address.roots for each in apis]
+        self._use(self._routes[0])
         self._key = bearer_token(api_key)
-        headers = {"Content-Type": "application/json", "Accept": "*/*", "User-Agent": "tiltyard"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        self._connections = Connections(root, headers)
+        self._client = LoadClient(self.route.root, self._key)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._connections.close()
+        await self._client.aclose()
+
+    @property
+    def name(self) -> str:
+        return str(self.route.root.with_query(None)).rstrip("/")
 
     async def find_model(self, timeout: float) -> None:
         """Raises if the server cannot be reached, or lists its models and this is not one.
 
         Some servers answer to any name, which would put one model's figures under another's.
         """
-        status, body = await self._exchange(timeout, b"GET", self._models)
-        names = []
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            names = [str(model["id"]) for model in json.loads(body)["data"]]
-        if status == 200 and names and self.model not in names:
+        for root in dict.fromkeys(route.root for route in self._routes):
+            if listed := _models_in(await self._get(_target(root, "/models"), timeout)):
+                self._routes.sort(key=lambda route: route.root != root)
+                self._use(self._routes[0])
+                break
+        # Gemini lists `models/NAME`, and Ollama `NAME:latest`.
+        spellings = (self.model, f"models/{self.model}", f"{self.model}:latest")
+        if name := next((each for each in spellings if each in listed), None):
+            self.window = listed[name]
+        elif listed:
             raise BadInputError(
                 f"{self.name} has no model {self.model!r}.",
-                f"Give --model one of: {self._redact(', '.join(names))}",
+                f"Give --model one of: {self._redact(', '.join(listed))}",
             )
 
-    async def complete(
-        self, request: bytes, timeout: float, on_first_token: Callable[[], None] = lambda: None
-    ) -> ServerReply:
-        watcher = _first_token_watcher(on_first_token)
-        status, body = await self._exchange(timeout, b"POST", self._completions, request, watcher)
-        if status != 200:
-            raise self._refusal(status, body)
-        try:
-            return read_stream(body) if _is_stream(body) else read_whole(body)
-        except ReplyError as error:
-            raise ReplyError(self._redact(error.cause), error.remedy) from None
+    async def metrics(self, timeout: float) -> bytes:
+        """Returns what the server has at `/metrics`, beside its API, or else nothing."""
+        root = self.route.root
+        beside = root.with_path(root.raw_path.removesuffix("/v1"), encoded=True, keep_query=True)
+        return await self._get(_target(beside, "/metrics"), timeout)
 
-    async def _exchange(
+    async def find_route(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Makes the attempt on each route that is left, and keeps the first that takes it."""
+        errors: list[tuple[TiltyardError, Route]] = []
+        for route in self._routes:
+            self._use(route)
+            try:
+                result = await attempt()
+            except NoRouteError as error:
+                errors.append((error, route))
+            except RequestRejectedError as error:
+                if error.status == 500:
+                    raise
+                errors.append((error, route))
+            else:
+                self._routes = [route]
+                return result
+        telling, route = min(errors, key=lambda each: isinstance(each[0], NoRouteError))
+        self._use(route)
+        raise telling
+
+    async def complete(
         self,
+        request: bytes,
         timeout: float,
-        method: bytes,
-        target: bytes,
-        body: bytes = b"",
-        watcher: Watcher | None = None,
-    ) -> Response:
+        on_first_token: Callable[[], None] = lambda: None,
+        tokens: int = 0,
+    ) -> ServerReply:
+        async with self._explained(timeout):
+            return await self._client.complete(self._target, request, on_first_token, tokens)
+
+    def _use(self, route: Route) -> None:
+        self.route, self._target = route, route.target
+
+    async def _get(self, target: bytes, timeout: float) -> bytes:
+        async with self._explained(timeout):
+            response = await self._client.get(target)
+        return response.body if response.status == 200 else b""
+
+    @asynccontextmanager
+    async def _explained(self, timeout: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(timeout):
-                return await self._connections.request(method, target, body, watcher)
+                yield
         except TimeoutError:
             raise TransientError(
                 f"{self.name} timed out: no whole answer came in {timeout:g} s.",
@@ -108,8 +154,10 @@ class Server:
             raise ReplyError(
                 f"What {self.name} sends is not an HTTP response.", "Check the scheme and the port."
             ) from None
-        except DroppedError:
-            raise dropped() from None
+        except RefusedError as error:
+            raise self._refusal(error.status, error.words) from None
+        except ReplyError as error:
+            raise ReplyError(self._redact(error.cause), error.remedy) from None
 
     def _unreachable(self, error: OSError) -> TiltyardError:
         if isinstance(error, ssl.SSLError):
@@ -124,46 +172,36 @@ class Server:
             "Check that the server is running, and its host and port.",
         )
 
-    def _refusal(self, status: int, body: bytes) -> TiltyardError:
-        try:
-            words = error_message(json.loads(body))
-        except (ValueError, RecursionError):
-            text = body.decode(errors="replace")
-            words = "an HTML page" if text.lstrip().startswith("<") else error_message(text)
+    def _refusal(self, status: int, words: str) -> TiltyardError:
         said = f": {self._redact(words).rstrip('.')}" if words else ""
-        cause = f"{self.name}/completions answered {status}{said}."
+        cause = f"{self.name}{PATHS[self.route.api]} answered {status}{said}."
         if status in (401, 403):
             return BadInputError(cause, "Give a key that it accepts with --api-key.")
         if status in (404, 405):
-            return BadInputError(cause, f"Check the address, and that it serves {self.model!r}.")
+            return NoRouteError(cause, f"Check the address, and that it serves {self.model!r}.")
         if status < 400:
             return BadInputError(cause, "If that is a redirect, give the address that it leads to.")
-        if status in (400, 413, 422):
-            return RequestRejectedError(cause, "Check that the request's sizes fit the model.")
-        if status in (500, 501):
-            return RequestRejectedError(cause, "See the server's log.")
-        return TransientError(cause, "The server may be full, or still starting. See its log.")
+        if status not in (400, 413, 422, 500, 501):
+            return TransientError(cause, "The server may be full, or still starting. See its log.")
+        fit = "Check that the request's sizes fit the model."
+        rejected = RequestRejectedError(cause, fit if status < 500 else "See the server's log.")
+        rejected.status = status
+        return rejected
 
     def _redact(self, text: str) -> str:
         text = text.replace(self._key, "[the key]") if self._key else text
         return "".join(filter(str.isprintable, text[:LONGEST_CAUSE]))
 
 
-def _first_token_watcher(on_first_token: Callable[[], None]) -> Watcher:
-    unseen = b""
-
-    def watch(part: bytes) -> bool:
-        nonlocal unseen
-        unseen += part
-        if holds_a_token(unseen):
-            on_first_token()
-            return True
-        unseen = unseen[unseen.rfind(b"\n") + 1 :][-LONGEST_EVENT:]
-        return False
-
-    return watch
+def _target(root: URL, route: str) -> bytes:
+    path = root.raw_path.rstrip("/") + route
+    return root.with_path(path, encoded=True, keep_query=True).raw_path_qs.encode()
 
 
-def _is_stream(body: bytes) -> bool:
-    """Decides by the body, since servers mislabel streams, and some ignore `stream`."""
-    return body[:64].lstrip().startswith((b"data:", b":", b"event:", b"id:", b"retry:"))
+def _models_in(listing: bytes) -> dict[str, int | None]:
+    """Returns each listed model's context length, which only some servers give."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        found = json.loads(listing)
+        models = found if isinstance(found, list) else found["data"]
+        return {str(each["id"]): int(each.get("max_model_len") or 0) or None for each in models}
+    return {}

@@ -1,45 +1,40 @@
-"""These requests check and profile a standalone server, whose tokenizer is not available."""
+"""These requests of one size profile a standalone server, whose tokenizer is not available."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from random import Random
 
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.runtime.clock import Clock
-from tiltyard_stress.profiling.workload import probe_retry
-from tiltyard_stress.standalone.prompts import WORDS, Prompts
-from tiltyard_stress.standalone.replies import (
-    NoUsageError,
-    ReplyError,
-    check_choices,
-    check_output,
-    check_readable,
-)
+from tiltyard_stress.client.prompts import WORDS, Prompts, WordPrompts
+from tiltyard_stress.client.replies import ReplyError, ServerReply
+from tiltyard_stress.profiling.workload import Answer, probe_retry
+from tiltyard_stress.standalone.dialects import Dialect, NoUsageError, counted, find_dialect
 from tiltyard_stress.standalone.server import RequestRejectedError, Server
 
 # Ordinary tokens in any real model's vocabulary, and then in a toy's.
 TOKEN_RANGES = (range(1000, 30_000), range(10, 250))
 TEXT_TOLERANCE = 0.02
 """A prompt of words may miss the stated length by this share. One of token ids must be exact."""
-CALIBRATIONS = 5
+CALIBRATIONS = 6
+_TASK = b". Write a long story."
+"""A chat model is asked for more than fits, in case it cannot be made to go on."""
 
 
-async def ask(
-    server: Server, random: Random, output_tokens: int, best_of: int, timeout: float
+async def negotiate(
+    server: Server, attempt: Callable[[], Awaitable[None]], clock: Clock, timeout: float
 ) -> None:
-    """Sends one request of the stress check, a chat turn that any model can continue."""
-    topic = " and ".join(random.sample(WORDS, 2))
-    prompt = f"{topic}\nUser: Tell me a short story about {topic}.\nBot: Once upon a time"
-    request = {"model": server.model, "prompt": prompt, "max_tokens": output_tokens, "n": best_of}
-    reply = await server.complete(json.dumps(request).encode(), timeout)
-    check_choices(reply, best_of)
-    check_readable(reply)
+    """Finds a route on which the attempt works, with a few tries for a server that falters."""
+    try:
+        await probe_retry(clock, timeout)(partial(server.find_route, attempt))
+    except RequestRejectedError as error:
+        raise BadInputError(error.cause, error.remedy) from None
 
 
 class StandaloneWorkload:
-    """This workload sends completions of one size, in the most exact format the server accepts."""
+    """This workload sends requests of one size, in the most exact form that the server takes."""
 
     def __init__(
         self, server: Server, random: Random, input_tokens: int, output_tokens: int, best_of: int
@@ -47,102 +42,107 @@ class StandaloneWorkload:
         self.input_tokens = input_tokens
         self.output_tokens = output_tokens
         self.best_of = best_of
-        self.in_words = False
+        self.streams = True
         self._server = server
         self._random = random
-        self._set_format(stream=True, ignore_eos=True)
-        self._use_tokens(TOKEN_RANGES[0])
+        self._prompts: Prompts | WordPrompts = WordPrompts([], random)
+        self._use(Dialect())
 
     def prompt(self) -> bytes:
         """Returns the whole body of the next request."""
         pieces = self._prompts.next()
-        if self.in_words:
-            return b'%s"%s"}' % (self._head, b" ".join(pieces))
-        return b"%s[%s]}" % (self._head, b",".join(pieces))
+        if self._server.route.api == "chat":
+            message = b'{"role": "user", "content": "%s%s"}' % (b" ".join(pieces), _TASK)
+            return b'%s, "messages": [%s]}' % (self._head, message)
+        if self._in_words:
+            return b'%s, "prompt": "%s"}' % (self._head, b" ".join(pieces))
+        return b'%s, "prompt": [%s]}' % (self._head, b",".join(pieces))
 
     async def send(
         self, prompt: bytes, *, timeout: float, on_first_token: Callable[[], None]
-    ) -> None:
-        reply = await self._server.complete(prompt, timeout, on_first_token)
-        counted = check_output(reply, self.output_tokens, self.best_of)
-        if not self._is_right_length(counted):
-            raise self._wrong_length(counted)
+    ) -> Answer:
+        tokens = self.output_tokens * self.best_of if self._fixes_length else 0
+        reply = await self._server.complete(prompt, timeout, on_first_token, tokens)
+        self._check_input(self._check_output(reply))
+        return Answer.of(reply)
 
     async def negotiate(self, clock: Clock, timeout: float) -> None:
-        """Finds a request format that gets a correct reply, or raises the simplest one's error."""
-        try:
-            await probe_retry(clock, timeout)(partial(self._try_formats, timeout))
-        except RequestRejectedError as error:
-            raise BadInputError(error.cause, error.remedy) from None
+        """Finds a form of request that gets a correct reply, or raises the simplest one's error."""
+        await negotiate(self._server, partial(self._try_forms, timeout), clock, timeout)
 
-    async def _try_formats(self, timeout: float) -> None:
-        self._set_format(stream=True, ignore_eos=True)
-        for tokens in TOKEN_RANGES:
-            self._use_tokens(tokens)
-            with suppress(RequestRejectedError):
-                if await self._count_prompt(timeout) == self.input_tokens:
-                    return
-        for stream in (True, False):
-            self._set_format(stream=stream, ignore_eos=True)
-            with suppress(RequestRejectedError):
-                return await self._calibrate_words(timeout)
-        self._set_format(stream=False, ignore_eos=False)
-        await self._calibrate_words(timeout)
+    def notes(self) -> Iterator[str]:
+        """Yields the ways in which this server made the requests less exact."""
+        if self._in_words and self._server.route.api == "completions":
+            yield "The server takes no token ids, so prompts are words, within 2% of their length."
+        if not self._fixes_length:
+            yield (
+                "The server cannot be made to write a fixed number of tokens, so replies may end "
+                "early. Each level has their mean length."
+            )
 
-    async def _calibrate_words(self, timeout: float) -> None:
+    @property
+    def _in_words(self) -> bool:
+        return isinstance(self._prompts, WordPrompts)
+
+    async def _try_forms(self, timeout: float) -> None:
+        for tokens in TOKEN_RANGES if self._server.route.api == "completions" else ():
+            self._use(Dialect())
+            self._prompts = Prompts([b"%d" % e for e in tokens], self.input_tokens, self._random)
+            # One transient error must not rule out token ids.
+            for _ in range(2):
+                with suppress(RequestRejectedError, NoUsageError):
+                    if await self._count_prompt(timeout) == self.input_tokens:
+                        return
+        await find_dialect(partial(self._calibrate_words, timeout))
+
+    async def _calibrate_words(self, timeout: float, dialect: Dialect) -> None:
         """Starts short, since a prompt over the model's window is refused and not counted."""
-        words = max(1, self.input_tokens // 4)
-        for _ in range(CALIBRATIONS):
-            self.in_words = True
-            self._prompts = Prompts([word.encode() for word in WORDS], words, self._random)
-            counted = await self._count_prompt(timeout)
-            wanted = max(1, words + round((self.input_tokens - counted) * words / max(counted, 1)))
-            if wanted == words or wanted > 2 * self.input_tokens:
-                break
-            words = wanted
-        if not self._is_right_length(counted):
-            raise self._wrong_length(counted)
+        self._use(dialect)
+        pool = [word.encode() for word in self._random.choices(WORDS, k=2 * self.input_tokens)]
+        words, counts = max(1, self.input_tokens // 8), dict[int, int]()
+        while words not in counts and words <= len(pool) and len(counts) < CALIBRATIONS:
+            self._prompts = WordPrompts(pool[:words], self._random)
+            counts[words] = count = await self._count_prompt(timeout)
+            # A chat template adds the same to every prompt, so two counts tell a word's share.
+            first, first_count = next(iter(counts.items()))
+            each = (count - first_count) / (words - first) if words != first else count / words
+            words = max(1, words + round((self.input_tokens - count) / max(each, 0.5)))
+        # Past a server's own limit all counts are alike, and the shortest is not cut.
+        words = min(counts, key=lambda each: (abs(counts[each] - self.input_tokens), each))
+        self._prompts = WordPrompts(pool[:words], self._random)
+        self._check_input(counts[words])
 
     async def _count_prompt(self, timeout: float) -> int:
-        try:
-            reply = await self._server.complete(self.prompt(), timeout)
-        except RequestRejectedError:
-            # One transient error must not rule out a good format.
-            reply = await self._server.complete(self.prompt(), timeout)
-        try:
-            return check_output(reply, self.output_tokens, self.best_of)
-        except NoUsageError:
-            if not self._stream:
-                raise
-        # Older servers count tokens only in a whole answer.
-        self._set_format(stream=False, ignore_eos=True)
-        return await self._count_prompt(timeout)
+        reply = await self._server.complete(self.prompt(), timeout)
+        self.streams = reply.streamed
+        return self._check_output(reply)
 
-    def _use_tokens(self, tokens: range) -> None:
-        self.in_words = False
-        self._prompts = Prompts([b"%d" % each for each in tokens], self.input_tokens, self._random)
-
-    def _set_format(self, *, stream: bool, ignore_eos: bool) -> None:
+    def _use(self, dialect: Dialect) -> None:
         """Encodes all of the request but its prompt, so that this is done once."""
-        fields: dict[str, object] = {
-            "model": self._server.model,
-            "max_tokens": self.output_tokens,
-            "n": self.best_of,
-            "temperature": 1.0,
-        }
-        if stream:
-            fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        if ignore_eos:
-            fields["ignore_eos"] = True
-        self._stream = stream
-        self._head = json.dumps(fields).encode()[:-1] + b', "prompt": '
+        fields = dialect.fields(self._server, self.output_tokens, self.best_of)
+        self._head = json.dumps(fields).encode()[:-1]
+        self._takes_ignore_eos = self._fixes_length = dialect.ignore_eos
 
-    def _is_right_length(self, counted: int) -> bool:
-        slack = max(2, TEXT_TOLERANCE * self.input_tokens) if self.in_words else 0
-        return abs(counted - self.input_tokens) <= slack
+    def _check_output(self, reply: ServerReply) -> int:
+        """Returns the prompt's length, as the server counted it."""
+        read, written = counted(reply, self.best_of)
+        asked = self.output_tokens * self.best_of
+        if written < asked and (reply.stopped or not self._takes_ignore_eos):
+            self._fixes_length = False
+        # Cut at a stopping word and counted again, a text may come to a token or two more.
+        elif not 0 <= written - asked <= (0 if self._takes_ignore_eos else 2 + asked // 10):
+            raise ReplyError(
+                f"The server wrote {written} tokens where {asked} were asked for.",
+                "Replies of a fixed length need a server that honours `max_tokens`.",
+            )
+        return read
 
-    def _wrong_length(self, counted: int) -> ReplyError:
-        return ReplyError(
-            f"The server counted {counted} tokens in a prompt meant to have {self.input_tokens}.",
-            "If it cuts long prompts, lower --input-tokens.",
-        )
+    def _check_input(self, read: int) -> None:
+        slack = max(5, TEXT_TOLERANCE * self.input_tokens) if self._in_words else 0
+        if abs(read - self.input_tokens) > slack:
+            raise ReplyError(
+                f"The server counted {read} tokens in a prompt meant to have {self.input_tokens}.",
+                f"If it cuts long prompts, give --input-tokens {read} or less."
+                if read < self.input_tokens
+                else "Its chat template may take that many, so raise --input-tokens.",
+            )

@@ -11,7 +11,7 @@ from tiltyard_chassis.inference.endpoints.refusals import RateLimitedError
 from tiltyard_chassis.runtime.clock import Clock
 from tiltyard_chassis.settings.stress import StressSettings
 from tiltyard_schemas.events.stress import StressRound
-from tiltyard_stress.profiling.levels import percentiles
+from tiltyard_stress.profiling.estimates import percentiles
 
 RANKS = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 

@@ -6,11 +6,13 @@ from itertools import cycle
 from random import Random
 
 from tiltyard_chassis.inference import scoring
-from tiltyard_chassis.inference.completions import Choice, TokenUsage
 from tiltyard_chassis.inference.deployed_models import DeployedModel
 from tiltyard_chassis.inference.engine_client import deadline
-from tiltyard_chassis.inference.errors import SEE_LOG, EngineError
 from tiltyard_chassis.inference.turns import sampling
+from tiltyard_stress.profiling.workload import Answer
+from tiltyard_stress.workloads.engine_load import EngineLoad
+
+_STARTS = 4096
 
 
 class DistinctPrompts:
@@ -20,12 +22,17 @@ class DistinctPrompts:
         self._tokens = deployment.files.tokenizer.ordinary_ids
         self._random = random
         self._firsts = cycle(random.sample(self._tokens, len(self._tokens)))
+        self._pool: list[int] = []
 
     def make(self, length: int) -> list[int]:
         return [next(self._firsts), *self.filler(length - 1)]
 
     def filler(self, length: int) -> list[int]:
-        return self._random.choices(self._tokens, k=length)
+        # Slicing a pool takes microseconds; drawing each token would cost as much as the request.
+        if (lacking := _STARTS + length - len(self._pool)) > 0:
+            self._pool += self._random.choices(self._tokens, k=lacking)
+        start = self._random.randrange(_STARTS)
+        return self._pool[start : start + length]
 
 
 class DeploymentWorkload:
@@ -34,11 +41,12 @@ class DeploymentWorkload:
     def __init__(
         self,
         model: DeployedModel,
+        load: EngineLoad,
         reward: DeployedModel | None,
         reward_slots: asyncio.Semaphore,
         random: Random,
     ) -> None:
-        self._model = model
+        self._model, self._load = model, load
         self._prompts = DistinctPrompts(model, random)
         self._reward = (reward, DistinctPrompts(reward, random)) if reward else None
         self._reward_slots = reward_slots
@@ -56,37 +64,18 @@ class DeploymentWorkload:
 
     async def send(
         self, prompt: list[int], *, timeout: float, on_first_token: Callable[[], None]
-    ) -> None:
+    ) -> Answer | None:
         """Raises unless the engine did all the work that was asked. Cancelling hangs up."""
         async with deadline(timeout, self._model.id):
             if self._model.classifies:
                 await self._model.logits([prompt])
                 on_first_token()
-                return
-            await self._write(prompt, on_first_token)
+                return None
+            reply = await self._load.write({**self._sampling, "prompt": prompt}, on_first_token)
+            answer = Answer.of(reply)
             if self._reward and self.best_of > 1:
                 await self._score(*self._reward)
-
-    async def _write(self, prompt: list[int], on_first_token: Callable[[], None]) -> None:
-        model = self._model
-        body = {**self._sampling, "prompt": prompt, "ignore_eos": True}
-        latest: dict[int, Choice] = {}
-        usage: TokenUsage | None = None
-        async with model.stream(body) as chunks:
-            async for chunk in chunks:
-                if chunk.choices and not latest:
-                    on_first_token()
-                latest.update((choice.index, choice) for choice in chunk.choices or ())
-                usage = chunk.usage or usage
-        model.check_choices(latest.values(), self.best_of)
-        asked = TokenUsage(len(prompt), self.best_of * self.output_tokens)
-        if usage != asked:
-            did = f"{usage.prompt_tokens} and {usage.completion_tokens}" if usage else "no usage"
-            raise EngineError(
-                f"The engine of {model.id} was to read {asked.prompt_tokens} tokens and write "
-                f"{asked.completion_tokens}, but reported {did}.",
-                SEE_LOG,
-            )
+        return answer
 
     async def _score(self, reward: DeployedModel, prompts: DistinctPrompts) -> None:
         """As in a real turn, the inputs share a conversation and differ in the reply."""

@@ -11,9 +11,9 @@ from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.settings import Settings
 from tiltyard_schemas import ChatMessage, ChatRequest
 from tiltyard_schemas.fold.submission import Submission
+from tiltyard_stress.client.prompts import WORDS
 from tiltyard_stress.profiling.search import Search
 from tiltyard_stress.profiling.workload import Meter
-from tiltyard_stress.standalone.prompts import WORDS
 
 _TASK = "\nWrite a very long story with these words. Do not stop."
 _RESERVED_TOKENS = 24

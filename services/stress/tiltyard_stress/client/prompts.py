@@ -25,12 +25,13 @@ talk tell test think time town travel tree true turn under voice wait walk warm 
 west white wind window winter wood word work world write year young
 """.split()  # noqa: SIM905
 
-# A prime, so that a first piece and the run after it all but never come round together.
+# A prime, so that a first token and the run after it all but never come round together.
 _STARTS = 65_521
+_SHUFFLED = 8
 
 
 class Prompts:
-    """A prompt is a run of tokens or words. No first piece repeats until all have been first."""
+    """A prompt is a run of token ids. No first one repeats until all have been first."""
 
     def __init__(self, pieces: Sequence[bytes], length: int, random: Random) -> None:
         self._firsts = random.sample(pieces, len(pieces))
@@ -44,3 +45,19 @@ class Prompts:
         start = number * self._length % _STARTS
         first = self._firsts[number % len(self._firsts)]
         return [first, *self._pool[start : start + self._length - 1]]
+
+
+class WordPrompts:
+    """Every prompt is the same words in another order, so that any tokenizer counts them alike."""
+
+    def __init__(self, words: Sequence[bytes], random: Random) -> None:
+        self._words, self._random = list(words), random
+
+    def next(self) -> list[bytes]:
+        words = self._words
+        if len(words) < _SHUFFLED:
+            return [word.encode() for word in self._random.choices(WORDS, k=len(words))]
+        for place in range(_SHUFFLED):
+            other = self._random.randrange(place, len(words))
+            words[place], words[other] = words[other], words[place]
+        return words.copy()

@@ -1,0 +1,1 @@
+"""The load client sends the requests that the commands and the service time."""

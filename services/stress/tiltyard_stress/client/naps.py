@@ -1,0 +1,91 @@
+"""A connection naps through the middle of a stream, since waking for each token is what costs.
+
+Between the first token and the last few, the socket's low-water mark (`SO_RCVLOWAT`) has the kernel
+gather chunks without waking the client. The mark comes from the sizes of earlier replies. A reply
+that ends short of it is found by a sweep, and timed by the kernel's stamp on its last packet, so a
+wrong guess never changes a latency.
+"""
+
+import asyncio
+import socket
+import struct
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+SWEEP_SECONDS = 0.1
+AWAKE_SHARE = 0.1
+AWAKE_SECONDS = 0.05
+"""The client is awake for this share of a stream's end, and at least this long. A napping socket
+delays its ACKs by up to 40 ms, which holds back a server that leaves Nagle's algorithm on."""
+REMEMBERED = 64
+_SO_TIMESTAMPNS = 35
+_TIMESPEC = struct.Struct("ll")
+_MOST_READ = 2**17
+
+
+class Naps:
+    """This plans the naps of one pool's connections, and sweeps those that are napping."""
+
+    def __init__(self, *, possible: bool) -> None:
+        self.possible = possible and sys.platform == "linux"
+        self._bytes_per_token = deque[float](maxlen=REMEMBERED)
+        self._seconds_per_token = deque[float](maxlen=REMEMBERED)
+        self._napping: set[Callable[[], None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def learn(self, tokens: int, size: int, seconds: float) -> None:
+        """Notes a good reply's bytes on the wire, and its seconds after the first token."""
+        self._bytes_per_token.append(size / tokens)
+        self._seconds_per_token.append(seconds / tokens)
+
+    def mark(self, tokens: int) -> int:
+        """Returns how many bytes of a reply of this length can be slept through."""
+        if not (self.possible and self._seconds_per_token):
+            return 0
+        seconds = max(min(self._seconds_per_token) * tokens, AWAKE_SECONDS)
+        asleep = 1 - max(AWAKE_SHARE, AWAKE_SECONDS / seconds)
+        return int(min(self._bytes_per_token) * tokens * asleep)
+
+    def add(self, look: Callable[[], None]) -> None:
+        self._napping.add(look)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(
+            SWEEP_SECONDS, self._sweep
+        )
+
+    def discard(self, look: Callable[[], None]) -> None:
+        self._napping.discard(look)
+
+    def _sweep(self) -> None:
+        self._timer = None
+        napping, self._napping = self._napping, set()
+        for look in napping:
+            look()
+
+
+def stamp_packets(connected: socket.socket) -> None:
+    connected.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+
+
+def wake_after(connected: socket.socket, size: int) -> None:
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(size, _MOST_READ))
+
+
+def read_stamped(connected: socket.socket) -> tuple[bytes, float | None]:
+    """Returns the bytes that are waiting, and how many seconds ago the last of them came.
+
+    The end of the connection, or its failure, is left for the transport to find.
+    """
+    # The event loop's view of a socket has no `recvmsg`.
+    plain = socket.socket(connected.family, socket.SOCK_STREAM, 0, connected.fileno())
+    data, notes = b"", list[tuple[int, int, bytes]]()
+    with suppress(OSError):
+        data, notes, _, _ = plain.recvmsg(_MOST_READ, 64, socket.MSG_DONTWAIT)
+    plain.detach()
+    for _, kind, note in notes:
+        if kind == _SO_TIMESTAMPNS and len(note) == _TIMESPEC.size:
+            seconds, nanoseconds = _TIMESPEC.unpack(note)
+            return data, (time.time_ns() - seconds * 10**9 - nanoseconds) / 1e9
+    return data, None

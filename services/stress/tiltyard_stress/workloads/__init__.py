@@ -1,0 +1,1 @@
+"""These workloads are the requests with which the service profiles a submission."""
