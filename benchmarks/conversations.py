@@ -99,7 +99,7 @@ async def measure(folder, server, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=8, help="measured in each conversation")
+    parser.add_argument("--turns", type=int, default=7, help="measured in each conversation")
     parser.add_argument("--blocks", type=int, default=2, help=f"of {USERS} conversations")
     parser.add_argument("--output-tokens", type=int, default=16)
     options, folder = parser.parse_args(), download(SMOL_INSTRUCT)

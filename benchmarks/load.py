@@ -25,7 +25,7 @@ IN_FLIGHT, INPUT_TOKENS, OUTPUT_TOKENS = 64, 1024, 64
 TOKEN_SECONDS = 0.005
 OURS = (StressService, Tiltyard)
 # Enough for a few seconds of each one's CPU.
-REQUESTS = {StressService: 3200, Tiltyard: 3200, VllmBench: 1600, GuideLLM: 640}
+REQUESTS = {StressService: 3200, Tiltyard: 3200, VllmBench: 1600, GuideLLM: 400}
 LEAST_RATIO, MOST_ERROR = 5, 0.002
 
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,4 +33,6 @@ async def _one_level(url, folder, in_flight, requests, input_tokens, output_toke
 
 def main():
     """Prints the profile of one level, given the arguments of `_one_level`."""
-    print(asyncio.run(_one_level(*sys.argv[1:])).model_dump_json())
+    with redirect_stdout(sys.stderr):
+        result = asyncio.run(_one_level(*sys.argv[1:]))
+    print(result.model_dump_json())

@@ -34,13 +34,13 @@ def stored_by_0_1_0(*levels):
     ],
 )
 def test_a_gate_passes_only_if_every_value_within_the_bound_would(gate, passes):
-    fast = SimpleNamespace(performance=stored_by_0_1_0((1, 0.4), (4, 0.76)))
+    fast = SimpleNamespace(checks={}, performance=stored_by_0_1_0((1, 0.4), (4, 0.76)))
     miss = parse_gate(f"performance.{gate}").miss(fast)
     assert miss is None if passes else "(it is at " in miss
 
 
 def test_a_model_that_is_too_slow_has_no_bound():
-    slow = SimpleNamespace(performance=stored_by_0_1_0((1, 5)))
+    slow = SimpleNamespace(checks={}, performance=stored_by_0_1_0((1, 5)))
     assert "not measured" in parse_gate("performance.throughput_3p7s>=0.1").miss(slow)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import sys
 import time
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 import pytest
 from yarl import URL
@@ -25,15 +25,18 @@ class Paced:
     async def serve(self, reader, writer):
         peer = writer.get_extra_info("socket")
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, not self.nagle)
-        while await reader.read(1000):
-            writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-            for _ in range(self.tokens):
-                await asyncio.sleep(0.003)
-                writer.write(b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN))
-            self.before_end = time.perf_counter()
-            writer.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
-            self.after_end = time.perf_counter()
-        writer.close()
+        with closing(writer), suppress(asyncio.CancelledError):
+            while await reader.read(1000):
+                await self.stream(writer)
+
+    async def stream(self, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for _ in range(self.tokens):
+            await asyncio.sleep(0.003)
+            writer.write(b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN))
+        self.before_end = time.perf_counter()
+        writer.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
+        self.after_end = time.perf_counter()
 
 
 @asynccontextmanager
@@ -62,20 +65,28 @@ def reads(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("nagle", [False, True])
-async def test_it_wakes_for_the_first_token_and_the_last_but_for_few_between(
-    reads, monkeypatch, nagle
-):
+async def test_it_wakes_for_the_first_token_and_the_last_but_for_few_between(reads, monkeypatch):
     monkeypatch.setattr(naps, "SWEEP_SECONDS", 3600)
-    paced, before_first = Paced(), []
-    paced.nagle = nagle
-    async with taught(paced) as ask:
+    before_first = []
+    async with taught(Paced()) as ask:
+        await ask()
         reads.clear()
         reply = await ask(lambda: before_first.append(b"".join(reads).count(TOKEN)))
     assert reply.texts == (" word" * TOKENS,)
-    assert len(reads) < TOKENS / 3
-    assert before_first[0] < TOKENS / 3
-    assert reads[-1].count(TOKEN) < TOKENS / 3
+    assert len(reads) < 12
+    assert before_first[0] < 5
+    assert reads[-1].count(TOKEN) < 5
+
+
+async def test_it_wakes_early_for_a_server_that_its_naps_hold_back(monkeypatch):
+    mark, marks, paced = naps.Naps.mark, [], Paced()
+    monkeypatch.setattr(naps.Naps, "mark", lambda *it: marks.append(mark(*it)) or marks[-1])
+    monkeypatch.setattr(naps, "AWAKE_SECONDS", 3600)
+    paced.nagle = True
+    async with taught(paced) as ask:
+        await ask()
+        await ask()
+    assert [bool(each) for each in marks] == [False, True, False]
 
 
 async def test_a_reply_that_ends_during_a_nap_is_timed_by_when_it_came(monkeypatch):

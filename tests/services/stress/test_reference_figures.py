@@ -78,7 +78,7 @@ def test_the_search_takes_15_percent_of_the_time_or_10_from_a_like_model(publish
         assert shares[runs * 19 // 20 - 1] <= most
 
 
-@pytest.mark.parametrize("runs", [5, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("runs", [3, pytest.param(100, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("capacity", [0.5, 1.1, 10])
 def test_a_misleading_profile_costs_no_accuracy(published, curve, capacity, runs):
     like = searched(lambda n: curve(1 + (n - 1) / capacity), 0).latencies

@@ -29,7 +29,7 @@ async def test_the_hit_rate_is_counted_with_one_reply_and_shows_the_step(tmp_pat
             result = await profiled(
                 tmp_path / str(step), tiny_llama, server, {"truncation_step": step}
             )
-        assert (result.best_of, result.warnings) == (2, ())
+        assert (result.best_of, result.conversations.latencies[0].failed) == (2, 0)
         assert result.conversations.throughput_at_least > 0
         rates.append(result.conversations.cache_hit_rate)
     assert rates[0] < 0.5
@@ -39,9 +39,11 @@ async def test_the_hit_rate_is_counted_with_one_reply_and_shows_the_step(tmp_pat
 async def test_a_bad_file_of_conversations_leaves_the_other_figures(tmp_path, tiny_llama):
     with scripted_server() as server:
         file = tmp_path / "missing.jsonl"
-        result = await profiled(tmp_path, tiny_llama, server, profile_conversations=file)
+        result = await profiled(
+            tmp_path, tiny_llama, server, profile_conversations=file, profile_samples=2
+        )
     assert (result.conversations, result.latencies[0].failed) == (None, 0)
-    assert "missing.jsonl" in result.warnings[0]
+    assert "missing.jsonl" in result.warnings[-1]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,13 @@ from typing import NamedTuple, cast
 import httptools
 from yarl import URL
 
-from tiltyard_stress.client.naps import Naps, read_stamped, stamp_packets, wake_after
+from tiltyard_stress.client.naps import (
+    Naps,
+    packets_received,
+    read_stamped,
+    stamp_packets,
+    wake_after,
+)
 from tiltyard_stress.client.replies import DroppedError
 
 MOST_BYTES = 256 * 2**20
@@ -44,6 +50,8 @@ class Response(NamedTuple):
     """This counts its bytes on the wire."""
     arrived: float
     """When the last of the body came, by `time.perf_counter`."""
+    packets: int
+    """It came in this many packets. They are counted only where a nap was planned."""
 
 
 class _Connection(asyncio.Protocol):
@@ -61,6 +69,7 @@ class _Connection(asyncio.Protocol):
         self._in_body = self._framed = self._napping = False
         self._naps = naps
         self._arrived = 0.0
+        self._packets_before: int | None = None
         self._lingering: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -77,6 +86,7 @@ class _Connection(asyncio.Protocol):
         self._response = asyncio.get_running_loop().create_future()
         self._watcher, self._size, self._watched, self._mark = watcher, 0, 0, mark
         self.reusable = self._in_body = self._framed = False
+        self._packets_before = packets_received(self._socket) if mark else None
         if self.transport.is_closing():
             self._fail(DroppedError())
         else:
@@ -167,8 +177,9 @@ class _Connection(asyncio.Protocol):
             self._lingering.cancel()
             self._lingering = None
         if self._response and not self._response.done():
-            status = self._parser.get_status_code()
-            self._response.set_result(Response(status, body, self._size, self._arrived))
+            status, before = self._parser.get_status_code(), self._packets_before
+            packets = 0 if before is None else packets_received(self._socket) - before
+            self._response.set_result(Response(status, body, self._size, self._arrived, packets))
 
     def _fail(self, error: Exception) -> None:
         self.reusable = False

@@ -54,10 +54,13 @@ class LoadClient:
             return False
 
         naps = self._connections.naps
-        response = await self._connections.request(b"POST", target, body, watch, naps.mark(tokens))
+        mark = naps.mark(tokens)
+        response = await self._connections.request(b"POST", target, body, watch, mark)
         if response.status != 200:
             raise RefusedError(response.status, error_in(response.body))
         reply = read_reply(response.body)
         if tokens and first_token:
-            naps.learn(tokens, response.size, response.arrived - first_token)
+            naps.learn(
+                tokens, response.size, response.arrived - first_token, mark, response.packets
+            )
         return reply._replace(arrived=response.arrived)

@@ -16,13 +16,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 SWEEP_SECONDS = 0.1
-AWAKE_SHARE = 0.1
-AWAKE_SECONDS = 0.05
-"""The client is awake for this share of a stream's end, and at least this long. A napping socket
-delays its ACKs by up to 40 ms, which holds back a server that leaves Nagle's algorithm on."""
+AWAKE_SHARE, AWAKE_TOKENS = 0.04, 4
+"""The client is awake for this much of a stream's end."""
+AWAKE_SECONDS = 0.25
+"""A napping socket delays its ACKs by up to 200 ms, which holds back a server that leaves Nagle's
+algorithm on. So it wakes this long before the end, unless tokens come in separate packets."""
+SHORTEST_SECONDS = 0.02
 REMEMBERED = 64
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
+_PACKETS_IN = struct.Struct("152xI")
+"""This finds `tcpi_data_segs_in` in Linux's `tcp_info`."""
 _MOST_READ = 2**17
 
 
@@ -33,21 +37,29 @@ class Naps:
         self.possible = possible and sys.platform == "linux"
         self._bytes_per_token = deque[float](maxlen=REMEMBERED)
         self._seconds_per_token = deque[float](maxlen=REMEMBERED)
+        self._held_back = deque[bool](maxlen=REMEMBERED)
         self._napping: set[Callable[[], None]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def learn(self, tokens: int, size: int, seconds: float) -> None:
-        """Notes a good reply's bytes on the wire, and its seconds after the first token."""
+    def learn(self, tokens: int, size: int, seconds: float, mark: int, packets: int) -> None:
+        """Notes a good reply: its bytes on the wire, its seconds after the first token, the mark
+        that it was given, and the packets that it came in."""
+        if mark:
+            self._held_back.append(1 - packets / tokens > mark / size / 2)
         self._bytes_per_token.append(size / tokens)
         self._seconds_per_token.append(seconds / tokens)
 
     def mark(self, tokens: int) -> int:
         """Returns how many bytes of a reply of this length can be slept through."""
-        if not (self.possible and self._seconds_per_token):
+        seconds = min(self._seconds_per_token, default=0) * tokens
+        if not self.possible or seconds < SHORTEST_SECONDS:
             return 0
-        seconds = max(min(self._seconds_per_token) * tokens, AWAKE_SECONDS)
-        asleep = 1 - max(AWAKE_SHARE, AWAKE_SECONDS / seconds)
-        return int(min(self._bytes_per_token) * tokens * asleep)
+        awake = max(AWAKE_SHARE, AWAKE_TOKENS / tokens)
+        if not self._held_back:
+            awake = max(awake, 0.5)
+        elif sum(self._held_back) > len(self._held_back) / 4:
+            awake = max(awake, AWAKE_SECONDS / seconds)
+        return max(int(min(self._bytes_per_token) * tokens * (1 - awake)), 0)
 
     def add(self, look: Callable[[], None]) -> None:
         self._napping.add(look)
@@ -71,6 +83,14 @@ def stamp_packets(connected: socket.socket) -> None:
 
 def wake_after(connected: socket.socket, size: int) -> None:
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(size, _MOST_READ))
+
+
+def packets_received(connected: socket.socket) -> int:
+    """Counts the connection's packets of data so far, or returns 0 if the kernel does not."""
+    with suppress(OSError, struct.error):
+        info = connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _PACKETS_IN.size)
+        return int(_PACKETS_IN.unpack(info)[0])
+    return 0
 
 
 def read_stamped(connected: socket.socket) -> tuple[bytes, float | None]:

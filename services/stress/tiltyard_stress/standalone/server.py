@@ -100,8 +100,11 @@ class Server:
         beside = root.with_path(root.raw_path.removesuffix("/v1"), encoded=True, keep_query=True)
         return await self._get(_target(beside, "/metrics"), timeout)
 
-    async def find_route(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Makes the attempt on each route that is left, and keeps the first that takes it."""
+    async def find_route(self, attempt: Callable[[], Awaitable[T]], *, retried: bool = False) -> T:
+        """Makes the attempt on each route that is left, and keeps the first that takes it.
+
+        A 500 rules a route out only if the attempt has `retried` it, since it may pass.
+        """
         errors: list[tuple[TiltyardError, Route]] = []
         for route in self._routes:
             self._use(route)
@@ -110,7 +113,7 @@ class Server:
             except NoRouteError as error:
                 errors.append((error, route))
             except RequestRejectedError as error:
-                if error.status == 500:
+                if error.status == 500 and not retried:
                     raise
                 errors.append((error, route))
             else:

@@ -28,7 +28,7 @@ async def negotiate(
 ) -> None:
     """Finds a route on which the attempt works, with a few tries for a server that falters."""
     try:
-        await probe_retry(clock, timeout)(partial(server.find_route, attempt))
+        await probe_retry(clock, timeout)(partial(server.find_route, attempt, retried=True))
     except RequestRejectedError as error:
         raise BadInputError(error.cause, error.remedy) from None
 
@@ -90,9 +90,12 @@ class StandaloneWorkload:
             self._prompts = Prompts([b"%d" % e for e in tokens], self.input_tokens, self._random)
             # One transient error must not rule out token ids.
             for _ in range(2):
-                with suppress(RequestRejectedError, NoUsageError):
-                    if await self._count_prompt(timeout) == self.input_tokens:
-                        return
+                try:
+                    with suppress(RequestRejectedError):
+                        if await self._count_prompt(timeout) == self.input_tokens:
+                            return
+                except NoUsageError:
+                    self._use(Dialect(stream=False, stream_options=False))
         await find_dialect(partial(self._calibrate_words, timeout))
 
     async def _calibrate_words(self, timeout: float, dialect: Dialect) -> None:
