@@ -15,6 +15,7 @@ import httptools
 from yarl import URL
 
 from tiltyard_stress.client.naps import (
+    MOST_READ,
     Naps,
     packets_received,
     read_stamped,
@@ -54,10 +55,10 @@ class Response(NamedTuple):
     """It came in this many packets. They are counted only where a nap was planned."""
 
 
-class _Connection(asyncio.Protocol):
+class _Connection(asyncio.BufferedProtocol):
     """A connection carries one request at a time. The `on_` methods are the parser's callbacks."""
 
-    def __init__(self, naps: Naps) -> None:
+    def __init__(self, naps: Naps, buffer: memoryview) -> None:
         self.reusable = False
         self.idle_since = 0.0
         self._parts: list[bytes] = []
@@ -67,7 +68,8 @@ class _Connection(asyncio.Protocol):
         self._watcher: Watcher | None = None
         self._size = self._watched = self._mark = 0
         self._in_body = self._framed = self._napping = False
-        self._naps = naps
+        self._naps, self._buffer = naps, buffer
+        self._peeked: tuple[bytes, float | None] = (b"", None)
         self._arrived = 0.0
         self._packets_before: int | None = None
         self._lingering: asyncio.TimerHandle | None = None
@@ -93,9 +95,21 @@ class _Connection(asyncio.Protocol):
             self.transport.write(request)
         return self._response
 
+    def get_buffer(self, sizehint: int) -> memoryview:
+        """The transport calls this just before it reads, which would lose the kernel's stamp."""
+        if self._packets_before is not None and not self._watcher:
+            self._peeked = read_stamped(self._socket, peek=True)
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        (peeked, age), self._peeked = self._peeked, (b"", None)
+        self.data_received(
+            bytes(self._buffer[:nbytes]), age if age and len(peeked) == nbytes else 0
+        )
+
     def data_received(self, data: bytes, age: float = 0) -> None:
         if not self._lingering:
-            self._arrived = max(time.perf_counter() - age, self._arrived)
+            self._arrived = max(time.perf_counter() - max(age, 0), self._arrived)
         self._size += len(data)
         if self._response is None or self._response.done() or self._size > MOST_BYTES:
             return self._fail(NotHttpError())
@@ -157,7 +171,7 @@ class _Connection(asyncio.Protocol):
         data, age = read_stamped(self._socket)
         if not data:
             return self._naps.add(self._look)
-        self.data_received(data, max(age or 0, 0))
+        self.data_received(data, age or 0)
         if age is None and not self._in_body:
             # This kernel stamps no packets, so a nap could add to a latency.
             self._naps.possible = False
@@ -197,6 +211,7 @@ class Connections:
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in fields.items()).encode()
         self._tls = ssl.create_default_context() if origin.scheme == "https" else None
         self._idle: list[_Connection] = []
+        self._buffer = memoryview(bytearray(MOST_READ))
         # Under TLS, the socket's bytes are not the response's.
         self.naps = Naps(possible=self._tls is None)
 
@@ -245,7 +260,7 @@ class Connections:
         host, port = cast(str, self._origin.raw_host), cast(int, self._origin.port)
         try:
             _, connection = await loop.create_connection(
-                lambda: _Connection(self.naps), host, port, ssl=self._tls
+                lambda: _Connection(self.naps, self._buffer), host, port, ssl=self._tls
             )
         except OSError as error:
             raise CannotConnectError(error) from None

@@ -2,8 +2,8 @@
 
 Between the first token and the last few, the socket's low-water mark (`SO_RCVLOWAT`) has the kernel
 gather chunks without waking the client. The mark comes from the sizes of earlier replies. A reply
-that ends short of it is found by a sweep, and timed by the kernel's stamp on its last packet, so a
-wrong guess never changes a latency.
+that ends short of it is found by a sweep. Either way its end is the kernel's stamp on its last
+packet, so a wrong guess never changes a latency.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _PACKETS_IN = struct.Struct("152xI")
 """This finds `tcpi_data_segs_in` in Linux's `tcp_info`."""
-_MOST_READ = 2**17
+MOST_READ = 2**16
 
 
 class Naps:
@@ -82,7 +82,7 @@ def stamp_packets(connected: socket.socket) -> None:
 
 
 def wake_after(connected: socket.socket, size: int) -> None:
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(size, _MOST_READ))
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(size, MOST_READ))
 
 
 def packets_received(connected: socket.socket) -> int:
@@ -93,7 +93,7 @@ def packets_received(connected: socket.socket) -> int:
     return 0
 
 
-def read_stamped(connected: socket.socket) -> tuple[bytes, float | None]:
+def read_stamped(connected: socket.socket, *, peek: bool = False) -> tuple[bytes, float | None]:
     """Returns the bytes that are waiting, and how many seconds ago the last of them came.
 
     The end of the connection, or its failure, is left for the transport to find.
@@ -101,8 +101,9 @@ def read_stamped(connected: socket.socket) -> tuple[bytes, float | None]:
     # The event loop's view of a socket has no `recvmsg`.
     plain = socket.socket(connected.family, socket.SOCK_STREAM, 0, connected.fileno())
     data, notes = b"", list[tuple[int, int, bytes]]()
+    flags = socket.MSG_DONTWAIT | (socket.MSG_PEEK if peek else 0)
     with suppress(OSError):
-        data, notes, _, _ = plain.recvmsg(_MOST_READ, 64, socket.MSG_DONTWAIT)
+        data, notes, _, _ = plain.recvmsg(MOST_READ, 64, flags)
     plain.detach()
     for _, kind, note in notes:
         if kind == _SO_TIMESTAMPNS and len(note) == _TIMESPEC.size:

@@ -169,7 +169,7 @@ def _events(body: bytes) -> tuple[bytes, bool]:
     """Returns the events' JSON, and whether `[DONE]` ended them. An event may span lines, and one
     that is no object, such as `data: ping`, only keeps the connection alive."""
     lines = body.removeprefix(BOM_UTF8).splitlines()
-    events, before = [], b""
+    events, before = list[bytes](), b""
     for line in lines:
         if line[:5] == b"data:":
             data = line[5:].strip()
