@@ -33,6 +33,8 @@ class UsersAssigned(Payload, topic=Topic.FEEDBACK):
     arm: int = Field(ge=0)
     units: tuple[Unit, ...]
     """The first half of each user's pseudonym."""
+    fell_back: bool = False
+    """Whether the baseline answered one of these users' requests, because their arm could not."""
 
 
 class ArmFigures(Lenient):
@@ -76,6 +78,8 @@ class MetricsMeasured(Payload, topic=Topic.RATING_DETAILS):
     mismatched: bool = False
     """Whether those numbers clearly differ from the arms' weights."""
     metrics: dict[str, MetricFigures] = Field(default_factory=dict)
+    fell_back: int = 0
+    """How many users had a request that the baseline answered for their arm."""
     full: bool = False
     """Whether the latest step has as many users as are kept."""
     too_many_metrics: bool = False

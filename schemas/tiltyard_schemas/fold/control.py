@@ -89,6 +89,8 @@ class Control:
         self.controls: defaultdict[str, Controls] = defaultdict(Controls)
         self.experiments: dict[str, Experiment] = {}
         self.aliases: dict[str, Alias] = {}
+        self.rejected: dict[tuple[str, str], Canary] = {}
+        """These were rolled back, by alias and candidate, and no operator has overruled that."""
         self.canaries: dict[str, Canary] = {}
         """Each alias's latest canary, which may be over."""
         self.paused: Event[Paused] | None = None
@@ -134,12 +136,11 @@ class Control:
         return [*self.experiments.values(), *self.canaries.values()]
 
     def rejection(self, alias: str, candidate: str) -> str | None:
-        """Says so if the alias's last canary was of this candidate, and was rolled back.
+        """Says so if this candidate's last canary on the alias was rolled back.
 
         A script that raises a share step by step must not bring such a candidate back.
         """
-        last = self.canaries.get(alias)
-        if last and last.candidate == candidate and last.rejected:
+        if last := self.rejected.get((alias, candidate)):
             return f"The canary of {candidate} on {alias} was rolled back. {last.reason}"
         return None
 
@@ -206,10 +207,12 @@ class Control:
 
     def _promote(self, name: str, target: str) -> None:
         if canary := self.running_canary(name):
-            won = canary.candidate == target
-            self._end_canary(name, "promoted" if won else "ended", f"{target} got all the users.")
-        elif self.rejection(name, target):
-            self.canaries[name] = replace(self.canaries[name], overruled=True)
+            ends: dict[str, CanaryStatus] = {
+                canary.candidate: "promoted",
+                canary.incumbent: "rolled_back",
+            }
+            self._end_canary(name, ends.get(target, "ended"), f"{target} got all the users.")
+        self.rejected.pop((name, target), None)
         alias = self.aliases.get(name)
         if alias is None or alias.target != target:
             self._point(name, Alias(target, alias.target if alias else None))
@@ -226,7 +229,9 @@ class Control:
                 raise _VoidError(rejection)
             number = self.canaries[name].number + 1 if name in self.canaries else 1
             since = self._event.time.timestamp()
-            canary = Canary(name, number, alias.target, candidate, (share,), since, request.guard)
+            overruled = self.rejected.pop((name, candidate), None)
+            guard = request.guard or (overruled.guard if overruled else None)
+            canary = Canary(name, number, alias.target, candidate, (share,), since, guard)
         elif canary.candidate != candidate:
             raise _VoidError(f"The alias {name} has a canary already, of {canary.candidate}.")
         else:
@@ -242,6 +247,8 @@ class Control:
         if canary := self.running_canary(name):
             until = self._event.time.timestamp()
             self.canaries[name] = replace(canary, status=status, reason=reason, until=until)
+            if status == "rolled_back":
+                self.rejected[name, canary.candidate] = self.canaries[name]
             self._lapse(canary_hold(name))
 
     def _tear_down(self, event: Event[TeardownRequested]) -> None:
@@ -291,6 +298,8 @@ class Control:
                 f"The alias {name} cannot go back to {to}: "
                 f"it points at {alias.target}, and before that {before}."
             )
+        if rejection := self.rejection(name, to):
+            raise _VoidError(f"{rejection} Only `promote --force` gives it users again.")
         if (canary := self.running_canary(name)) and canary.candidate != to:
             self._end_canary(name, "rolled_back", "An operator asked for it.")
         self._promote(name, to)

@@ -61,8 +61,6 @@ class Canary:
     reason: str | None = None
     """Why it stopped."""
     until: float = inf
-    overruled: bool = False
-    """Whether its candidate was promoted after it was rolled back."""
 
     @property
     def id(self) -> str:
@@ -80,10 +78,6 @@ class Canary:
     @property
     def over(self) -> bool:
         return self.status != "running"
-
-    @property
-    def rejected(self) -> bool:
-        return self.status == "rolled_back" and not self.overruled
 
     def stopped_at(self, time: float) -> bool:
         return time >= self.until

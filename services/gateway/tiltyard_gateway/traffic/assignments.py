@@ -28,21 +28,21 @@ class Assignments:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._recent = OrderedDict[Assignment, None]()
-        self._waiting: list[Assignment] = []
+        self._recent = OrderedDict[tuple[Assignment, bool], None]()
+        self._waiting: list[tuple[Assignment, bool]] = []
         self._any = asyncio.Event()
 
-    def add(self, assignment: Assignment) -> None:
+    def add(self, assignment: Assignment, *, fell_back: bool = False) -> None:
         """Queues an assignment, unless it did so lately. It never blocks."""
-        if assignment in self._recent:
-            self._recent.move_to_end(assignment)
+        if (entry := (assignment, fell_back)) in self._recent:
+            self._recent.move_to_end(entry)
         elif len(self._waiting) >= MAX_WAITING:
             DROPPED.inc()
         else:
-            self._recent[assignment] = None
+            self._recent[entry] = None
             if len(self._recent) > REMEMBERED:
                 self._recent.popitem(last=False)
-            self._waiting.append(assignment)
+            self._waiting.append(entry)
             self._any.set()
 
     @asynccontextmanager
@@ -73,13 +73,15 @@ class Assignments:
     async def _flush(self) -> None:
         context = self._context
         while batch := self._waiting[:BATCH]:
-            units = defaultdict[tuple[str, int, int], list[str]](list)
-            for split, step, arm, unit in batch:
-                units[split, step, arm].append(unit)
+            units = defaultdict[tuple[str, int, int, bool], list[str]](list)
+            for (split, step, arm, unit), fell in batch:
+                units[split, step, arm, fell].append(unit)
             await context.publish_all(
                 [
-                    context.event(split, UsersAssigned(step=step, arm=arm, units=tuple(some)))
-                    for (split, step, arm), some in units.items()
+                    context.event(
+                        split, UsersAssigned(step=step, arm=arm, units=tuple(some), fell_back=fell)
+                    )
+                    for (split, step, arm, fell), some in units.items()
                 ]
             )
             del self._waiting[: len(batch)]

@@ -101,10 +101,14 @@ def _verdict(arm: ArmFigures, better: Direction | None) -> MetricVerdict:
 
 def _traffic_warnings(measured: MetricsMeasured) -> list[str]:
     warnings = {
+        f"The baseline answered for another arm that could not, for {measured.fell_back:,} of its "
+        "users. That makes the arm look like the baseline, and once it has all the users such "
+        "requests fail. Send that model such a request by its id, to see why.": measured.fell_back
+        > 0,
         "The arms' sizes do not match their weights, so their differences may be biased. Check "
         "that the app sends each user's id alike, whichever model answers.": measured.mismatched,
-        "It has as many users as feedback_max_users allows. Later ones are served, but not "
-        "counted.": measured.full,
+        "It has as many users as feedback_max_users allows. Later ones are served, but neither "
+        "the figures nor a canary's guard count them.": measured.full,
         "Its users have more metrics than are kept, and the later ones are left out. Keep ids "
         "out of metrics' names.": measured.too_many_metrics,
     }

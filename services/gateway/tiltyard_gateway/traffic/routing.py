@@ -93,6 +93,7 @@ class Router:
                 pass
         result = await ask(serving(baseline))
         FALLBACKS.labels(name).inc()
+        self.assignments.add(assignment, fell_back=True)
         message = f"{chosen} could not answer, so {baseline} did."
         return Answer(result, ours, (ChatWarning(code="fell_back", message=message),))
 

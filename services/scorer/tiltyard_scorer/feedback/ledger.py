@@ -63,6 +63,8 @@ class Ledger(msgspec.Struct):
     """The rows of each step."""
     columns: dict[str, _Column] = {}
     waiting: list[tuple[float, str, Value]] = []
+    fell_back: set[int] = set()
+    """The baseline answered at least once for these users' arms."""
     too_many_metrics: bool = False
     changes: int = 0
 
@@ -82,6 +84,10 @@ class Ledger(msgspec.Struct):
         self.sizes[step] = self.sizes.get(step, 0) + 1
         self.changes += 1
         return row
+
+    def note_fallback(self, row: int) -> None:
+        self.fell_back.add(self.user[row])
+        self.changes += 1
 
     def add_for_completion(
         self, split: Split, unit: str, step: int, arm: int, value: Value
@@ -135,6 +141,7 @@ class Ledger(msgspec.Struct):
             metrics=metrics,
             full=self._is_full(shape[0] - 1),
             too_many_metrics=self.too_many_metrics,
+            fell_back=len(self.fell_back),
         )
 
     def _add(self, split: Split, unit: str, row: int, value: Value) -> None:

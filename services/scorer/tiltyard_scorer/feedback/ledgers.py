@@ -39,7 +39,9 @@ class Ledgers(msgspec.Struct):
         if isinstance(data, UsersAssigned):
             if (split := splits.get(subject)) and (ledger := self._open(split, sent)):
                 for unit in data.units:
-                    ledger.assign(split, unit, data.step, data.arm)
+                    row = ledger.assign(split, unit, data.step, data.arm)
+                    if data.fell_back and row is not None:
+                        ledger.note_fallback(row)
         elif isinstance(data, FeedbackGiven) and (assignment := assignment_in(subject)):
             key, step, arm, unit = assignment
             if (split := splits.get(key)) and (ledger := self._open(split, sent)):

@@ -48,6 +48,8 @@ async def load_ledgers(context: Context) -> Ledgers:
         fits = saved and saved.offset <= end
         if saved and saved.last and fits and await has_records(context.bus, {FEEDBACK: saved.last}):
             saved.max_users = settings.feedback_max_users
+            for ledger in saved.by_split.values():
+                ledger.max_users = saved.max_users
             return saved
         if data:
             log.info("The saved count of the feedback is of another release or bus. Recounting.")

@@ -11,9 +11,10 @@ from tests.support.traffic import (
     promote,
     start_experiment,
 )
-from tests.support.virtual import ok, record, refused, virtual
+from tests.support.virtual import ok, record, refused, submit, virtual
 from tiltyard_chassis.bus import Outgoing
 from tiltyard_chassis.pseudonyms import pseudonym
+from tiltyard_gateway.traffic.routing import Router
 from tiltyard_schemas import (
     CanaryRollbackRequested,
     DeadLettered,
@@ -67,6 +68,34 @@ async def test_a_worse_canary_is_rolled_back_once_and_a_better_one_is_not(models
         assert (await record(http, "new"))["status"] == "deployed"
         assert "was rolled back" in refused(await promote(http, "new"), 409)
         assert ok(await http.get(f"{CANARY}/metrics/retry"))["final"]
+
+
+@virtual
+async def test_a_rejected_candidate_comes_back_only_by_force_and_with_its_guard(models):
+    async with in_production(models) as (world, http):
+        await submit(world, http, "third")
+        for name in ("new", "old"):
+            ok(await promote(http, name))
+        ok(await promote(http, "new", share=0.1, metric="retry", better="lower"))
+        ok(await promote(http, "old"))
+        assert "was rolled back" in refused(await http.post("/aliases/prod/rollback"), 409)
+        ok(await promote(http, "third", share=0.1))
+        assert "was rolled back" in refused(await promote(http, "new"), 409)
+        ok(await http.post("/aliases/prod/rollback"))
+        assert "was rolled back" in refused(await promote(http, "new", share=0.5), 409)
+        ok(await promote(http, "new", share=0.5, force=True))
+        assert ok(await http.get(CANARY))["guard"]["metric"] == "retry"
+        ok(await promote(http, "new"))
+
+
+@virtual
+async def test_a_candidate_whose_requests_fall_back_is_warned_of(models, monkeypatch):
+    async with in_production(models) as (_, http):
+        ok(await promote(http, "new", share=0.5))
+        monkeypatch.setattr(Router, "_healthy", lambda _, name: name == "old")
+        assert {each["model"] for each in await completions(http, "prod", named(20) * 2)} == {"old"}
+        traffic = (await measured(http, CANARY))["traffic"]
+        assert f"for {traffic['users'][1]} of its users" in traffic["warnings"][0]
 
 
 @virtual
