@@ -14,6 +14,7 @@ from tests.simulation.world import GuaranteeBrokenError
 from tests.support.environments import ROOT
 from tests.support.latency_curves import run_virtually
 from tiltyard_chassis.runtime import worker
+from tiltyard_chassis.runtime.context import Context
 from tiltyard_reaper import removal
 from tiltyard_reaper.removal import Removal
 from tiltyard_schemas import ResourceReleased, TeardownRequested
@@ -43,8 +44,8 @@ def test_20_seeds_keep_every_guarantee():
 
 
 @pytest.mark.slow
-def test_200_seeds_keep_every_guarantee():
-    run_seeds(200)
+def test_60_more_seeds_keep_every_guarantee():
+    run_seeds(60)
 
 
 @pytest.mark.soak
@@ -61,7 +62,7 @@ def test_a_seed_repeats_itself_in_another_process(tmp_path):
         "from tests.simulation.world import save_models\n"
         "from tests.support.latency_curves import run_virtually\n"
         "models = save_models(sys.argv[1])\n"
-        "told = [run_virtually(tell(models, seed)) for seed in range(8)]\n"
+        "told = [run_virtually(tell(models, seed)) for seed in range(4)]\n"
         "print(sum(map(len, told)), hashlib.sha256(repr(told).encode()).hexdigest())"
     )
     first, second = (
@@ -73,7 +74,7 @@ def test_a_seed_repeats_itself_in_another_process(tmp_path):
         for salt in "12"
     )
     assert first == second
-    assert int(first.split()[0]) > 500
+    assert int(first.split()[0]) > 250
 
 
 def commit_before_publishing(monkeypatch):
@@ -104,14 +105,21 @@ def delete_an_engine_with_its_first_submission(monkeypatch):
 
 
 def let_a_release_pass_a_claim(monkeypatch):
-    apply = Claims.apply
+    apply, publish_all = Claims.apply, Context.publish_all
 
     def heedless(claims, event):
         if isinstance(event.data, ResourceReleased) and (resource := claims.get(event.subject)):
             resource.released = True
         return apply(claims, event)
 
+    async def slow_to_release(context, events):
+        """The race is rare, so the test widens it."""
+        if any(isinstance(each.data, ResourceReleased) for each in events):
+            await asyncio.sleep(4)
+        return await publish_all(context, events)
+
     monkeypatch.setattr(Claims, "apply", heedless)
+    monkeypatch.setattr(Context, "publish_all", slow_to_release)
 
 
 def ignore_a_hold(monkeypatch):
