@@ -1,67 +1,15 @@
-"""The console in Chromium, on real services and engines.
-
-With TILTYARD_TEST_SCREENSHOTS set to a folder, a picture of every page is saved there.
-"""
+"""The console's main jobs in Chromium, on real services and engines."""
 
 import csv
 import io
-import os
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.installation import cloud_event, eventually, installation
-from tests.support.virtual import TOKENS, bearer
-from tiltyard import Client
-from tiltyard_chassis.bus import Outgoing, partition_for
-from tiltyard_chassis.runtime.clock import SystemClock
+from tests.support.console import MARKUP, NAME, publish
+from tests.support.installation import eventually
+from tests.support.virtual import bearer
 from tiltyard_schemas import Topic
-
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-NAME = f"=1+1 {MARKUP}"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    settings = {"tokens": TOKENS, "profile_batches": "1,2,4"}
-    with installation(tmp_path_factory.mktemp("console"), **settings) as started:
-        started.client = Client(started.url, TOKENS["op"]["token"])
-        started.client.submit(started.tiny() | {"model_name": NAME}, "odd")
-        started.wait("odd")
-        yield started
-
-
-def publish(site, topic, kind, subject, **data):
-    async def append(bus):
-        value = cloud_event(kind, subject, **data).encode()
-        await bus.append(
-            [Outgoing(partition_for(bus, topic, subject), None, value, SystemClock().now())]
-        )
-
-    # Playwright keeps an event loop running in this thread.
-    with ThreadPoolExecutor() as pool:
-        pool.submit(site.on_bus, append).result()
-
-
-@pytest.fixture
-def page(browser, site):
-    context = browser.new_context(base_url=site.url)
-    opened = context.new_page()
-    opened.errors = []
-    opened.on("console", lambda line: line.type == "error" and opened.errors.append(line.text))
-    opened.on("pageerror", lambda error: opened.errors.append(str(error)))
-    opened.on(
-        "request", lambda sent: sent.url.startswith(site.url) or opened.errors.append(sent.url)
-    )
-    opened.goto("/")
-    opened.get_by_label("Your token").fill(TOKENS["op"]["token"])
-    opened.keyboard.press("Enter")
-    expect(opened.get_by_role("heading", level=1)).to_have_text("Leaderboard")
-    yield opened
-    context.close()
 
 
 def test_a_model_is_submitted_watched_talked_to_voted_on_and_torn_down(page, site):
@@ -151,7 +99,7 @@ def test_the_cookie_is_closed_to_scripts_and_to_other_sites(page, site):
         assert voter.get("/console/operations").status_code == 403
 
 
-def test_every_page_is_accessible_at_both_widths_in_light_and_dark(page, site, axe):
+def test_every_page_is_accessible_at_both_widths_in_light_and_dark(page, site, audit):
     client = site.client
     site.deploy("rival")
     client.submit({"model_repo": str(site.models / "missing")}, "broken")
@@ -198,13 +146,5 @@ def test_every_page_is_accessible_at_both_widths_in_light_and_dark(page, site, a
         page.goto(path)
         if then:
             then()
-        page.evaluate(axe)
-        for width, scheme in ((1280, "light"), (375, "dark")):
-            page.set_viewport_size({"width": width, "height": 800})
-            page.emulate_media(color_scheme=scheme)
-            if folder := os.environ.get("TILTYARD_TEST_SCREENSHOTS"):
-                page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width, name
-            violations = page.evaluate("axe.run()")["violations"]
-            found += [(name, e["id"], e["impact"], e["nodes"][0]["html"]) for e in violations]
+        found += audit(page, name)
     assert found == []
