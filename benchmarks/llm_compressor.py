@@ -50,6 +50,7 @@ def prepare(method, profile, source, destination, group_size=None, texts=None):
         samples = json.loads(Path(texts).read_text())
         data = {"dataset": Dataset.from_dict({"text": samples}), "max_seq_length": 2048}
         data["num_calibration_samples"] = len(samples)
+        data["precision"] = os.environ.get("PEER_PRECISION", "auto")
     targets = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
     recipe = {
         "oneshot": lambda: [QuantizationModifier(**targets)],

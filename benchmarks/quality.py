@@ -68,7 +68,9 @@ def kept(name, source, command_for, environment=None):
 
 def peers_checkpoint(method, profile, source):
     name = f"llm-compressor-{llm_compressor.VERSION}-{method}-{profile}"
-    return kept(name, source, lambda output: peer_command(method, profile, source, output))
+    # In bfloat16 its AWQ takes hours on a CPU without that type, and float32 loses it nothing.
+    exact = {"PEER_PRECISION": "float32"}
+    return kept(name, source, lambda output: peer_command(method, profile, source, output), exact)
 
 
 def our_command(profile, source, output):

@@ -18,6 +18,7 @@ from tiltyard_quantizer.calibration import Calibration, gptq
 from tiltyard_quantizer.calibration.finished_shards import FinishedShards
 from tiltyard_quantizer.calibration.hessians import Inputs
 from tiltyard_quantizer.calibration.layers import LayeredModel, language_config
+from tiltyard_quantizer.calibration.memory import release_freed_memory
 from tiltyard_quantizer.calibration.precision import DTYPES
 from tiltyard_quantizer.calibration.rounding import Rounded, pass_through, round_layer, round_matrix
 from tiltyard_quantizer.calibration.smoothing import Smoother
@@ -40,6 +41,7 @@ _ALL_DTYPES = DTYPES | {
 }
 _READ_BYTES = 2**24
 _BATCH_TOKENS = 8192
+_LAYERS_BETWEEN_RELEASES = 5
 
 
 class CalibratedBackend:
@@ -106,6 +108,8 @@ class CalibratedBackend:
             while self._next <= layer_of(tensor.name):
                 self._calibrate_layer(self._next)
                 self._next += 1
+                if self._next % _LAYERS_BETWEEN_RELEASES == 0:
+                    release_freed_memory()
 
     @cached_property
     def _model(self) -> LayeredModel:

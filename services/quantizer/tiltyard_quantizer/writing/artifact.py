@@ -22,6 +22,7 @@ from tiltyard_chassis.store.integrity import MANIFEST
 from tiltyard_quantizer.backends import Backend
 from tiltyard_quantizer.backends.checked import CheckedBackend
 from tiltyard_quantizer.calibration import Calibration
+from tiltyard_quantizer.calibration.memory import importing_torch
 from tiltyard_quantizer.manifest import (
     Manifest,
     complete_manifest,
@@ -135,7 +136,8 @@ def _write_files(
     min_threads = IO_THREADS if source.remote or options.durable else 1
     threads = options.threads or min(max(usable_cores(), min_threads), MAX_THREADS)
     if options.calibration and plan.selection.scheme:
-        from tiltyard_quantizer.calibration.backend import CalibratedBackend
+        with importing_torch():
+            from tiltyard_quantizer.calibration.backend import CalibratedBackend
         from tiltyard_quantizer.calibration.finished_shards import FinishedShards
 
         stored = FinishedShards(store, folder, [s for s in plan.shards if s.file in finished])
