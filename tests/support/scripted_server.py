@@ -27,6 +27,8 @@ class Script:
     streams_usage: bool = True
     base: str = "/v1"
     routes: tuple = ("/completions",)
+    forbidden: tuple = ()
+    """A proxy answers 403 on these routes."""
     window: int | None = None
     counts_cache: str | None = None
     """`usage` or `metrics`. As in vLLM, each choice after the first finds its whole prompt."""
@@ -64,6 +66,9 @@ def _application(script):
 
     def error(status, message):
         return web.json_response({"error": {"message": message}}, status=status)
+
+    async def forbidden(request):
+        return error(403, "This route is not allowed.")
 
     async def models(request):
         if not script.lists_models:
@@ -152,6 +157,7 @@ def _application(script):
             web.get(f"{script.base}/models", models),
             web.get("/metrics", metrics),
             *(web.post(script.base + route, completions) for route in script.routes),
+            *(web.post(script.base + route, forbidden) for route in script.forbidden),
         ]
     )
     return application

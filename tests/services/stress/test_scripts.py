@@ -17,6 +17,12 @@ FILES = {
     "sharegpt.json": json.dumps(
         [{"id": 1, "conversations": [{"from": SHAREGPT[r], "value": t} for r, t in SAID]}] * 2
     ),
+    "support.jsonl": f"{json.dumps({'messages': MESSAGES})}\n".replace(
+        '"user"', '"Customer"'
+    ).replace('"assistant"', '"AGENT"')
+    * 2,
+    "dialogues.csv": "dialogue_id,from,text\n"
+    + "".join(f'{n},{r.replace("assistant", "ai")},"{t}"\n' for n in (7, 8) for r, t in SAID),
     "ours.jsonl": f"{json.dumps(OURS)}\n" * 2,
     "log.csv": "\ufeffChats of May\r\nSession ID;Role;Content\r\n"
     + "".join(f"{n};{role.title()};{text}\r\n" for role, text in SAID for n in (7, 8)),
@@ -48,6 +54,9 @@ def test_the_sides_alternate_after_a_greeting_or_two_messages_in_a_row(tmp_path)
         ('{"messages": [{"role": "assistant", "content": "Hi"}]}', "no message from a user"),
         ('{"messages": ["Hi"]}\n{"messages": [{"who": 1}]}', "line 2"),
         ('{"role": "user", "text": "Hi"}\n{"role": "Ann", "text": "Hi"}', "whose message"),
+        ('{"messages": [{"role": "Ann", "content": "Hi"}]}', "whose message"),
+        (json.dumps({"chat_history": HISTORY}), "bot_name is missing"),
+        ("\n".join(map(json.dumps, MESSAGES * 3)), "several conversations"),
         ("", "is empty|no rows"),
     ],
 )

@@ -163,7 +163,7 @@ def test_a_percentile_does_not_hide_the_requests_that_fail():
 
 def test_a_level_that_was_measured_too_briefly_is_visited_again():
     result = search(CurveServer(lambda n: 2.7 * n, 0.08))
-    assert result.latencies[0].visits == 2
+    assert result.latencies[0].visits > 1
     assert result.throughput_at_budget == pytest.approx(1 / 2.7, rel=0.03)
 
 
@@ -175,3 +175,19 @@ def test_a_like_models_profile_skips_the_climb():
     helped = search(CurveServer(roomy, 0.08, 1), like=alone.latencies)
     assert len(sizes(helped)) == 3 < len(sizes(alone))
     assert helped.throughput_at_budget == pytest.approx(80 / 3.7, rel=0.03)
+
+
+@pytest.mark.parametrize("failing", [12, 30, 60, 150])
+def test_one_failure_does_not_end_a_percentiles_search(failing):
+    class Faltering(CurveServer):
+        async def send(self, prompt, **rest):
+            if prompt == failing:
+                await asyncio.sleep(0.5)
+                raise TransientError("It faltered.", "")
+            await super().send(prompt, **rest)
+
+    clean, once = (
+        search(kind(lambda n: 1.9 + 0.03 * n, 0.02), budget_on="p90").throughput_at_budget
+        for kind in (CurveServer, Faltering)
+    )
+    assert once == pytest.approx(clean, rel=0.06)

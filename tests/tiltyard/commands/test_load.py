@@ -364,6 +364,47 @@ def test_the_hit_rate_is_counted_with_one_reply(run, chats, counts, best_of):
     assert ran.json["conversations"]["cache_hit_rate"] == pytest.approx(29 / 59, abs=0.04)
 
 
+def test_an_address_with_no_metrics_is_refused_before_the_search(run, chats):
+    with scripted_server(routes=CHAT) as server:
+        ran = run("profile", server.url, *chats, "--metrics-url", server.url)
+    assert (ran.code, server.requests) == (2, [])
+    assert "no counters" in ran.err
+
+
+def test_a_gateway_is_asked_for_one_reply_only_while_hits_are_counted(run, chats):
+    with scripted_server(routes=CHAT, counts_cache="metrics") as server:
+        run("profile", server.url, *chats, "--metrics-url", server.url)
+    assert [each.get("best_of") for each in server.requests[:30]] == [None] * 30
+    assert server.requests[-1]["best_of"] == 1
+
+
+@pytest.mark.parametrize("fault", [None, "ignores ignore_eos"])
+def test_replies_that_end_before_their_recorded_length_get_a_warning(run, chats, fault):
+    with scripted_server(routes=CHAT, fault=fault) as server:
+        ran = run("profile", server.url, *chats, "--output-tokens", 9)
+    assert ("ended early" in ran.err) == bool(fault)
+
+
+def test_a_conversation_that_opens_with_a_greeting_still_alternates(run, tmp_path):
+    said = [{"role": role, "content": "Hi"} for role in ("assistant", "user", "assistant")]
+    (file := tmp_path / "chats.json").write_text(json.dumps({"messages": said}))
+    with scripted_server(routes=CHAT) as server:
+        run("profile", server.url, "--conversations", file, "--batches", 1, "--samples", 2)
+    roles = [each["role"] for each in server.requests[-1]["messages"]]
+    assert roles == ["user", "assistant", "user"]
+
+
+def test_a_forbidden_route_does_not_hide_the_other(run):
+    with scripted_server(routes=CHAT, forbidden=("/completions",)) as server:
+        assert run("profile", server.url, *SHORT).code == 0
+
+
+def test_a_budget_on_tokens_warns_that_users_wait_for_the_best_reply(run):
+    with scripted_server() as server:
+        ran = run("profile", server.url, *SHORT, "--best-of", 2, "--ttft-budget", 1)
+    assert "sees nothing until" in ran.err
+
+
 @pytest.mark.parametrize("options", [(), ("--input-tokens", 400, "--truncation-step", 100)])
 @pytest.mark.parametrize("routes", [CHAT, ("/completions",)])
 def test_long_conversations_keep_to_the_servers_context(run, routes, options):

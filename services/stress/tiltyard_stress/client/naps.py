@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 SWEEP_SECONDS = 0.1
-AWAKE_SHARE, AWAKE_TOKENS = 0.04, 4
+AWAKE_SHARE, AWAKE_TOKENS = 0.03, 2
 """The client is awake for this much of a stream's end."""
 AWAKE_SECONDS = 0.25
 """A napping socket delays its ACKs by up to 200 ms, which holds back a server that leaves Nagle's

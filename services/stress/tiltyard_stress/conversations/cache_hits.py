@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tiltyard_chassis.errors import BadInputError, TransientError
 from tiltyard_schemas.events.stress import Level
+from tiltyard_stress.client.replies import ReplyError
 from tiltyard_stress.conversations.replay import Replay
 from tiltyard_stress.profiling.levels import cache_hit_rate
 from tiltyard_stress.profiling.workload import Answer, Meter
@@ -37,19 +39,27 @@ async def measure_cache_hits(
     """
     if level.cache_hit_rate is not None:
         return level.cache_hit_rate
-    has_counters = counters_in(await replay.sender.metrics(meter.timeout)) is not None
+    has_counters = await _counters(replay, meter) is not None
     if not has_counters and not replay.reports_cached_tokens:
         return None
     meter = replace(meter, workload=replay.with_one_reply())
     await _send(meter, level.batch_size, 1)
-    before = counters_in(await replay.sender.metrics(meter.timeout))
+    before = await _counters(replay, meter)
     answers = await _send(meter, level.batch_size, -(-(samples or TURNS) // level.batch_size))
-    after = counters_in(await replay.sender.metrics(meter.timeout))
+    after = await _counters(replay, meter)
     if (reported := cache_hit_rate(answers)) is not None or not (before and after):
         return reported
     queried, sent = after.queried - before.queried, sum(each.input_tokens for each in answers)
     is_ours = queried > 0 and abs(queried - sent) <= OTHER_TRAFFIC * sent
     return (after.hit - before.hit) / queried if is_ours else None
+
+
+async def _counters(replay: Replay, meter: Meter) -> Counters | None:
+    """A finished search is worth more than its hit rate, so no failure here may end it."""
+    try:
+        return counters_in(await replay.sender.metrics(meter.timeout))
+    except (TransientError, BadInputError, ReplyError):
+        return None
 
 
 async def _send(meter: Meter, users: int, turns: int) -> list[Answer]:

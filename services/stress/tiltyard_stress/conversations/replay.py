@@ -23,6 +23,8 @@ class ReplayedTurn:
     messages: list[Message]
     recorded_reply: str | None
     best_of: int
+    counts_hits: bool = False
+    """Cache hits are being counted, so a gateway must not ask for more replies by itself."""
 
 
 class TurnSender(Protocol):
@@ -54,8 +56,9 @@ class Session:
     def ended(self) -> bool:
         return not self._exchanges
 
-    def turn(self, best_of: int) -> ReplayedTurn:
-        return ReplayedTurn([*self._history, self._asked()], self._exchanges[0].reply, best_of)
+    def turn(self, best_of: int, counts_hits: bool = False) -> ReplayedTurn:
+        messages = [*self._history, self._asked()]
+        return ReplayedTurn(messages, self._exchanges[0].reply, best_of, counts_hits)
 
     def advance(self, written: str) -> None:
         reply = self._exchanges[0].reply or written.strip() or "..."
@@ -79,7 +82,7 @@ class Replay:
         self.sender, self.best_of = sender, best_of
         self._scripts, self._random = scripts, random
         self._lengths = list(accumulate(len(script.exchanges) for script in scripts))
-        self.reports_cached_tokens = False
+        self.reports_cached_tokens = self._counts_hits = False
         self._waiting: list[Session] = []
         self._turns = self._read = 0
         self._written = 0.0
@@ -93,7 +96,9 @@ class Replay:
         return round(self._written / max(self._turns, 1))
 
     def with_one_reply(self) -> "Replay":
-        return Replay(self._scripts, self.sender, self._random, 1)
+        replay = Replay(self._scripts, self.sender, self._random, 1)
+        replay._counts_hits = True
+        return replay
 
     def prompt(self) -> Session:
         if self._waiting:
@@ -106,7 +111,8 @@ class Replay:
         self, prompt: Session, *, timeout: float, on_first_token: Callable[[], None]
     ) -> Answer:
         """A session whose turn fails or is cancelled is over."""
-        answer, text = await self.sender.send(prompt.turn(self.best_of), timeout, on_first_token)
+        turn = prompt.turn(self.best_of, self._counts_hits)
+        answer, text = await self.sender.send(turn, timeout, on_first_token)
         self.reports_cached_tokens |= answer.cached_tokens is not None
         self._turns += 1
         self._read += answer.input_tokens

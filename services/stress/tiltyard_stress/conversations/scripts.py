@@ -26,7 +26,18 @@ MOST_CONVERSATIONS = 5000
 """No profile replays more, so a larger file is sampled evenly."""
 
 _SPEAKERS, _TEXTS = ("role", "from", "sender", "speaker"), ("content", "text", "message", "value")
-_SESSIONS = ("conversation_id", "session_id", "chat_id", "thread_id", "session", "conversation")
+_SESSIONS = tuple(
+    f"{name}{suffix}"
+    for suffix in ("_id", "")
+    for name in ("conversation", "session", "chat", "thread", "conv", "convo", "dialogue", "dialog")
+)
+_SIDES = {
+    "system": "system",
+    **dict.fromkeys(("user", "customer", "client"), "user"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "user"),
+    **dict.fromkeys(("assistant", "agent", "ai", "chatbot", "function_call"), "assistant"),
+    **dict.fromkeys(("chatgpt", "bard", "bing"), "assistant"),
+}
 _BY_MESSAGE = [(speaker, text) for speaker in _SPEAKERS for text in _TEXTS]
 _BY_CONVERSATION = [(name,) for name in ("chat_history", *DIALOGUES, *QUESTIONS, "chosen", "turns")]
 _OPTIONAL = tuple(dict.fromkeys((*COLUMNS, *_SESSIONS, "id", "memory", "bot_name")))
@@ -73,9 +84,16 @@ def _one_in_each_row(table: Table) -> Iterator[list[Message]]:
     for index, row in enumerate(table.rows()):
         if index % stride == 0:
             try:
-                yield _chat_request(row) if row.get("chat_history") else conversation_of(row)
+                said = _chat_request(row) if row.get("chat_history") else conversation_of(row)
+                yield [_with_side(each["role"], each["content"]) for each in said]
             except ValueError as error:
                 raise table.error(index, f"{error}.", _SHAPE) from None
+
+
+def _with_side(role: str, content: str) -> Message:
+    if content and role not in _SIDES:
+        raise ValueError(f"the role is {role[:40]!r}, so it is not known whose message this is")
+    return {"role": _SIDES.get(role, role), "content": content}
 
 
 def _chat_request(row: Mapping[str, Any]) -> list[Message]:
@@ -86,6 +104,9 @@ def _chat_request(row: Mapping[str, Any]) -> list[Message]:
         said = [(turn["sender"], text_of(turn["message"])) for turn in turns]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError("chat_history is not a list of senders and messages") from None
+    senders = {sender for sender, _ in said}
+    if len(senders) > 1 and bot not in senders and not row.get("bot_name"):
+        raise ValueError("bot_name is missing, so it is not known which sender is the model")
     system = [{"role": "system", "content": text_of(row.get(n))} for n in ("memory", "prompt")]
     return system + [{"role": "assistant" if s == bot else "user", "content": t} for s, t in said]
 
@@ -101,16 +122,19 @@ def _grouped(table: Table) -> Iterator[list[Message]]:
     session = ""
     for index, row in enumerate(table.rows()):
         try:
-            role, content = role_of(text_of(row[speaker])), text_of(row[text])
+            message = _with_side(role_of(text_of(row[speaker])), text_of(row[text]))
         except ValueError as error:
-            raise table.error(index, f"{error}.", _SHAPE) from None
-        if content and role not in ("system", "user", "assistant", "tool", "function"):
-            cause = f"{speaker} is {role[:40]!r}, so it is not known whose message this is."
-            raise table.error(index, cause, "Write user, assistant or system there.")
+            remedy = f"Write user, assistant or system as each {speaker}, and plain text as {text}."
+            raise table.error(index, f"{error}.", remedy) from None
         # A spreadsheet may name a session only in its first row.
         if key and row[key] not in (None, ""):
             session = str(row[key]).strip()
-        sessions.setdefault(session, []).append({"role": role, "content": content})
+        sessions.setdefault(session, []).append(message)
+    if key is None and sum(each["role"] == "system" for each in sessions.get("", [])[1:]) > 1:
+        raise BadInputError(
+            "The file seems to hold several conversations, and no column tells them apart.",
+            "Name that column conversation_id.",
+        )
     return iter(sessions.values())
 
 
@@ -123,7 +147,7 @@ def _script(messages: list[Message]) -> Script:
         if message["role"] == "system" and len(sides) == 1:
             system.append(message["content"])
             continue
-        if (message["role"] in ("assistant", "ai", "chatgpt", "bard", "bing")) != len(sides) % 2:
+        if (message["role"] == "assistant") != len(sides) % 2:
             sides.append([])
         sides[-1].append(message["content"])
     greeting, *texts = ("\n\n".join(side) for side in sides)

@@ -81,7 +81,7 @@ def conversation_headline(result: ConversationProfile) -> str:
 
 def cache_line(result: ConversationProfile) -> str:
     if result.cache_hit_rate is None:
-        return "The server does not count its prefix cache's hits."
+        return "The server reports no prefix cache hits for these requests alone."
     return f"The prefix cache held {result.cache_hit_rate:.0%} of the prompt tokens."
 
 

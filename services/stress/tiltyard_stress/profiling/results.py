@@ -53,7 +53,11 @@ def profile_result(
         input_tokens=workload.input_tokens,
         output_tokens=workload.output_tokens,
         best_of=workload.best_of,
-        warnings=(*level_warnings(curve or visits), *_search_warnings(curve, search)),
+        warnings=(
+            *level_warnings(curve or visits),
+            *_search_warnings(curve, search),
+            *_budget_warnings(budgets, workload.best_of),
+        ),
     )
 
 
@@ -112,6 +116,14 @@ def level_warnings(levels: Sequence[Level]) -> Iterator[str]:
                 f"{level.client_lag * 1000:.1f} ms late, so the server is faster than shown. "
                 "Give the client a core of its own."
             )
+
+
+def _budget_warnings(budgets: Sequence[Budget], best_of: int) -> Iterator[str]:
+    if best_of > 1 and any(each.metric != "latency" for each in budgets):
+        yield (
+            f"With best_of {best_of}, a user sees nothing until the best reply is picked. The "
+            "budgets on tokens hold for the server's stream, and only latency says what users wait."
+        )
 
 
 def _curve(visits: Sequence[Level]) -> list[Level]:

@@ -40,6 +40,10 @@ def has_enough(visit: Level, visits: Sequence[Level], search: Search) -> bool:
     share = 0.2 if margin is not None and gap > 4 * margin else 0.7
     if elapsed >= share * search.seconds_left(visits):
         return True
+    # A percentile allows one failure in a hundred, and a short level cannot tell if it had more.
+    is_unclear = level.failed in (1, 2) and (level.requests or 0) < 100 * level.failed
+    if is_unclear and any(each.percentile for each in search.budgets):
+        return False
     # One failure alone can put a short level's mean far over.
     if size > 1 and seconds > FAR_OVER * budget.seconds and level.failed not in (1, 2):
         return True

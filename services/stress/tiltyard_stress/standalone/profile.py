@@ -8,7 +8,7 @@ from random import Random
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.runtime.clock import SystemClock
 from tiltyard_schemas.events.stress import Level, Profiled
-from tiltyard_stress.conversations.cache_hits import measure_cache_hits
+from tiltyard_stress.conversations.cache_hits import counters_in, measure_cache_hits
 from tiltyard_stress.conversations.replay import Replay
 from tiltyard_stress.conversations.scripts import Scripts
 from tiltyard_stress.profiling.results import conversation_result, deciding_level, profile_result
@@ -52,6 +52,7 @@ class StandaloneProfile:
         async with self.server, self.metrics_server or nullcontext():
             progress("First request", 0, None)
             await self.server.find_model(self.timeout)
+            await self._check_metrics()
             self._workload, self._sender = await self._prepare()
             self._check_budgets()
             meter = Meter(self._workload, SystemClock(), self.timeout, self.search.budget)
@@ -92,6 +93,13 @@ class StandaloneProfile:
         scripts = turns.fitting(traffic.scripts)
         await turns.negotiate(clock, self.timeout, traffic.best_of)
         return Replay(scripts, turns, Random(), traffic.best_of), turns
+
+    async def _check_metrics(self) -> None:
+        if (server := self.metrics_server) and not counters_in(await server.metrics(self.timeout)):
+            raise BadInputError(
+                f"{server.name}/metrics has no counters of vLLM's prefix cache.",
+                "Give --metrics-url the engine's own address, or leave it out.",
+            )
 
     def _check_budgets(self) -> None:
         if len(self.search.budgets) > 1 and not self._sender.streams:

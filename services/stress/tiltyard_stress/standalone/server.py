@@ -31,6 +31,10 @@ class NoRouteError(BadInputError):
     """The server has no such route, or no such model on it."""
 
 
+class ForbiddenError(BadInputError):
+    """The key is wrong, or a proxy allows only other routes."""
+
+
 class Route(NamedTuple):
     root: URL
     api: Api
@@ -110,7 +114,7 @@ class Server:
             self._use(route)
             try:
                 result = await attempt()
-            except NoRouteError as error:
+            except (NoRouteError, ForbiddenError) as error:
                 errors.append((error, route))
             except RequestRejectedError as error:
                 if error.status == 500 and not retried:
@@ -179,7 +183,8 @@ class Server:
         said = f": {self._redact(words).rstrip('.')}" if words else ""
         cause = f"{self.name}{PATHS[self.route.api]} answered {status}{said}."
         if status in (401, 403):
-            return BadInputError(cause, "Give a key that it accepts with --api-key.")
+            kind = ForbiddenError if status == 403 else BadInputError
+            return kind(cause, "Give a key that it accepts with --api-key.")
         if status in (404, 405):
             return NoRouteError(cause, f"Check the address, and that it serves {self.model!r}.")
         if status < 400:

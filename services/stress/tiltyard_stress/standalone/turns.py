@@ -22,6 +22,7 @@ from tiltyard_stress.standalone.workload import negotiate
 _NAMES = {"system": "", "user": "User: ", "assistant": "Bot: "}
 _SAFE_SHARE = 0.85
 """Tokens are estimated, so conversations keep to this share of the server's context."""
+_LEAST_WRITTEN = 0.9
 _FRAME_TOKENS = 10
 """This allows for a message's frame in the chat template, and for its session's words."""
 
@@ -39,6 +40,8 @@ class StandaloneTurns:
     _dialect: Dialect = field(default_factory=Dialect)
     _layout: MessagesLayout = field(default_factory=MessagesLayout)
     _shortened: int = 0
+    _asked: int = 0
+    _written: int = 0
 
     async def negotiate(self, clock: Clock, timeout: float, best_of: int) -> None:
         greeting = ReplayedTurn([{"role": "user", "content": "Hello!"}], "Hello there!", best_of)
@@ -70,6 +73,11 @@ class StandaloneTurns:
             )
         if not self._dialect.ignore_eos:
             yield "The server takes no ignore_eos, so replies may be shorter than recorded."
+        elif self._written < _LEAST_WRITTEN * self._asked:
+            yield (
+                f"Replies ended early, at {self._written / self._asked:.0%} of their recorded "
+                "length. The server does not heed ignore_eos, or has stopping words of its own."
+            )
 
     async def send(
         self, turn: ReplayedTurn, timeout: float, on_first_token: Callable[[], None]
@@ -78,9 +86,11 @@ class StandaloneTurns:
         if turn.recorded_reply is None:
             dialect = dialect._replace(ignore_eos=False)
         request = dialect.fields(self.server, tokens, turn.best_of)
+        if turn.counts_hits and self.metrics_server:
+            request["best_of"] = 1
         messages = self._truncated(turn.messages)
         if self.server.route.api == "chat":
-            request["messages"] = messages
+            request["messages"] = _opened_by_the_user(messages)
         else:
             lines = (f"{_NAMES[each['role']]}{each['content']}\n" for each in messages)
             request["prompt"] = "".join(lines) + "Bot:"
@@ -89,7 +99,9 @@ class StandaloneTurns:
         fixed = tokens * turn.best_of if dialect.ignore_eos else 0
         body = json.dumps(request).encode()
         reply = await self.server.complete(body, timeout, on_first_token, fixed)
-        counted(reply, turn.best_of)
+        _, written = counted(reply, turn.best_of)
+        if fixed:
+            self._asked, self._written = self._asked + fixed, self._written + written
         self.streams = reply.streamed
         return Answer.of(reply), reply.texts[0]
 
@@ -118,3 +130,11 @@ class StandaloneTurns:
             for asked, reply in script.exchanges
         )
         return script._replace(exchanges=script.exchanges[: sum(size <= room for size in sizes)])
+
+
+def _opened_by_the_user(messages: list[Message]) -> list[Message]:
+    """Puts a word of the user's before a greeting, for templates that demand strict turns."""
+    first = next((n for n, each in enumerate(messages) if each["role"] != "system"), None)
+    if first is None or messages[first]["role"] == "user":
+        return messages
+    return [*messages[:first], {"role": "user", "content": "Hello"}, *messages[first:]]
