@@ -46,7 +46,9 @@ class _OrderedSamples:
                 continue
             self._measured.append(following)
             if len(self._measured) == self._next_check:
-                self.complete = self._enough(self._measured, elapsed)
+                # A rule with no limit judges the level as it will be reported.
+                seen = self._measured if self._limit < sys.maxsize else self.counted()
+                self.complete = self._enough(seen, elapsed)
                 # Checking after every round would cost a fast server's client more than sending.
                 rounds = max(1, len(self._measured) // self._batch_size // 20)
                 self._next_check = min(self._next_check + rounds * self._batch_size, self._limit)
