@@ -124,6 +124,11 @@ class Allocated(Payload, topic=Topic.RESULTS):
         return self.gpus * (self.min_replicas + self.spare_replicas)
 
     @property
+    def billed_cpu_replicas(self) -> int:
+        """On CPUs it has no GPU-hours, and its cost counts these replicas instead."""
+        return 0 if self.gpus else self.min_replicas + self.spare_replicas
+
+    @property
     def places(self) -> int:
         """The deployment takes this many GPUs of its pool, or on CPUs this many replicas."""
         return max(self.gpus, 1) * self.max_replicas

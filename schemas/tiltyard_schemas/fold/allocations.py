@@ -18,7 +18,8 @@ class AllocationPeriod:
     @property
     def span(self) -> Span:
         held = self.allocation
-        return Span(held.role, held.billed_gpus, held.price_per_gpu_hour, self.since, self.until)
+        gpus, replicas = held.billed_gpus, held.billed_cpu_replicas
+        return Span(held.role, gpus, held.price_per_gpu_hour, self.since, self.until, replicas)
 
 
 class DeploymentOwner:

@@ -153,7 +153,9 @@ class Claims:
         ):
             return None
         engine.allocate(new, time)
-        self.shares[engine.id].set_gpus(new.billed_gpus, new.price_per_gpu_hour, time)
+        self.shares[engine.id].set_gpus(
+            new.billed_gpus, new.billed_cpu_replicas, new.price_per_gpu_hour, time
+        )
         return {submission_id for submission_id, _ in engine.claims}
 
     def _set_payers(self, name: str, claims: list[ClaimId], time: datetime) -> set[str]:

@@ -19,6 +19,7 @@ class Interval(NamedTuple):
     """It is None while the engine has no allocation."""
     price: float | None
     sharers: int
+    cpu_replicas: int = 0
 
 
 @dataclass
@@ -37,17 +38,19 @@ class Shares:
             self.closed[claim] = (self.open[claim], here)
         self.open = {claim: self.open.get(claim, here) for claim in claims}
         last = self.intervals[-1] if self.intervals else Interval(time, None, None, 0)
-        self.set_gpus(last.gpus, last.price, time)
+        self.set_gpus(last.gpus, last.cpu_replicas, last.price, time)
 
-    def set_gpus(self, gpus: int | None, price: float | None, time: datetime) -> None:
+    def set_gpus(
+        self, gpus: int | None, cpu_replicas: int, price: float | None, time: datetime
+    ) -> None:
         # The deployer's clock and the reaper's may differ.
         since = max(time, self.intervals[-1].since) if self.intervals else time
-        self.intervals.append(Interval(since, gpus, price, len(self.open)))
+        self.intervals.append(Interval(since, gpus, price, len(self.open), cpu_replicas))
 
     def spans(self, claim: ClaimId) -> Iterator[Span]:
         first, end = self.closed.get(claim) or (self.open[claim], len(self.intervals))
         for number in range(first, end):
-            since, gpus, price, sharers = self.intervals[number]
+            since, gpus, price, sharers, cpu_replicas = self.intervals[number]
             until = self.intervals[number + 1].since if number + 1 < len(self.intervals) else None
             if gpus is not None:
-                yield Span("serving", gpus / sharers, price, since, until)
+                yield Span("serving", gpus / sharers, price, since, until, cpu_replicas / sharers)

@@ -17,12 +17,23 @@ class Span(NamedTuple):
     price: float | None
     since: datetime
     until: datetime | None
+    cpu_replicas: float = 0
+    """On CPUs it held this many replicas, and each is priced as one GPU."""
 
     def gpu_hours(self, now: datetime | None, since: datetime | None = None) -> float:
+        return self._hours(now, since) * self.gpus
+
+    def cost(self, now: datetime | None, since: datetime | None = None) -> float | None:
+        """Returns None if its hardware has no price."""
+        if self.price is None:
+            return None
+        return self._hours(now, since) * (self.gpus + self.cpu_replicas) * self.price
+
+    def _hours(self, now: datetime | None, since: datetime | None) -> float:
         """Without `now`, a span that has not ended counts nothing."""
         end = min(filter(None, (self.until, now)), default=self.since)
         start = max(self.since, since or self.since)
-        return max((end - start).total_seconds(), 0) / 3600 * self.gpus
+        return max((end - start).total_seconds(), 0) / 3600
 
 
 class Summary(NamedTuple):

@@ -44,13 +44,13 @@ def usage(
         for span in submission.spans():
             if span.since >= until or (since and (span.until or until) <= since):
                 continue
-            hours, price = span.gpu_hours(until, since), span.price
+            hours, cost = span.gpu_hours(until, since), span.cost(until, since)
             for total in totals_for(submission.id, summary, _STAGES[span.role]):
                 total.gpu_hours += hours
-                if price is None:
+                if cost is None:
                     total.unpriced_gpu_hours += hours
                 else:
-                    total.cost = (total.cost or 0) + hours * price
+                    total.cost = (total.cost or 0) + cost
         if stored := _stored(submission):
             for total in totals_for(submission.id, summary, "quantize"):
                 total.storage_bytes += sum(

@@ -86,3 +86,11 @@ def test_usage_agrees_with_a_history_whose_totals_are_known(by, since, expected)
             state.apply(Event(str(hour), "test", subject, payload, at(hour)))
     rows = usage(state, by, since, at(10))
     assert {row.key: tuple(dict(row).values())[1:] for row in rows} == expected
+
+
+def test_a_replica_on_cpus_costs_its_price_and_has_no_gpu_hours():
+    state, created = State(), begun("ann", 1)[0]
+    for payload in (created, allocated("d", 0, 0.5, min_replicas=2, max_replicas=3)):
+        state.apply(Event("0", "test", "cpu", payload, at(0)))
+    (row,) = usage(state, "owner", at(4), at(10))
+    assert (row.gpu_hours, row.cost) == (0, 6)
