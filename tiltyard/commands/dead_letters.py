@@ -33,7 +33,7 @@ def list_(submission: Subject = None, as_json: JsonFlag = False) -> None:
             e.subject,
             f"{e.time:%Y-%m-%d %H:%M}",
             f"{e.records:,}",
-            "yes" * e.redriven,
+            "refused again" if e.refused_again else "yes" * e.redriven,
             e.reason,
         )
         for e in found

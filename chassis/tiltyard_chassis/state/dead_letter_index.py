@@ -10,6 +10,14 @@ from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.operations import DeadLettered, Redriven
 
 
+class Redrive(msgspec.Struct):
+    """A redrive wrote the record here. `id` is that of its Redriven event."""
+
+    id: str
+    partition: Partition
+    offset: int
+
+
 class Entry(msgspec.Struct):
     subject: str
     reason: str
@@ -18,6 +26,8 @@ class Entry(msgspec.Struct):
     """This is the letter's own offset in `dead-letters`."""
     records: int
     redriven: bool = False
+    redrive: Redrive | None = None
+    """This is the latest redrive, if it said where it wrote."""
 
 
 class DeadLetterIndex(msgspec.Struct):
@@ -30,7 +40,11 @@ class DeadLetterIndex(msgspec.Struct):
     def take(self, event: Event[Payload], offset: int) -> None:
         letter = event.data
         if isinstance(letter, Redriven) and event.subject in self.letters:
-            self.letters[event.subject].redriven = True
+            entry = self.letters[event.subject]
+            entry.redriven, entry.redrive = True, None
+            if letter.origin_topic and letter.partition is not None and letter.offset is not None:
+                partition = Partition(letter.origin_topic, letter.partition)
+                entry.redrive = Redrive(event.id, partition, letter.offset)
         if not isinstance(letter, DeadLettered):
             return
         runs = [(letter.offset, letter.offset), *letter.also]
@@ -46,6 +60,9 @@ class DeadLetterIndex(msgspec.Struct):
 
     def covers(self, partition: Partition, offset: int) -> bool:
         return bisect_right(self.refused.get(partition, ()), offset) % 2 == 1
+
+    def refused_again(self, entry: Entry) -> bool:
+        return bool(entry.redrive and self.covers(entry.redrive.partition, entry.redrive.offset))
 
     def latest_about(self, subject: str) -> Entry | None:
         return next((e for e in reversed(self.letters.values()) if e.subject == subject), None)

@@ -19,7 +19,10 @@ from tiltyard_schemas.topics import Topic
 
 def listed(index: DeadLetterIndex) -> list[DeadLetter]:
     """Returns an index's letters, oldest first."""
-    return [DeadLetter(id=name, **asdict(entry)) for name, entry in index.letters.items()]
+    return [
+        DeadLetter(id=name, refused_again=index.refused_again(entry), **asdict(entry))
+        for name, entry in index.letters.items()
+    ]
 
 
 async def all_dead_letters(bus: Bus) -> list[DeadLetter]:
@@ -53,8 +56,16 @@ async def refused_record(context: Context, letter_id: str) -> tuple[DeadLettered
     )
 
 
-async def redrive(context: Context, letter_id: str, corrected: bytes | None = None) -> None:
-    """Sends the record, or a corrected one, to the topic that it came from."""
+async def redrive(
+    context: Context, letter_id: str, corrected: bytes | None = None, *, key: str | None = None
+) -> None:
+    """Sends the record, or a corrected one, to the topic that it came from.
+
+    It sends nothing if the view shows that the letter's latest redrive had this idempotency key.
+    """
+    known = context.view.dead_letters.letters.get(letter_id)
+    if known and known.redrive and known.redrive.id == key:
+        return
     letter, value = await refused_record(context, letter_id)
     value, topic, now = corrected or value, letter.origin_topic, context.clock.now()
     try:
@@ -64,10 +75,23 @@ async def redrive(context: Context, letter_id: str, corrected: bytes | None = No
             f"It would be refused again. {error.reason}",
             f"Send a corrected record with: tiltyard dead-letters redrive {letter_id} --file FILE",
         ) from None
-    await context.bus.append(
-        [Outgoing(partition_for(context.bus, topic, subject), subject.encode(), value, now)]
-    )
-    await context.publish(letter_id, Redriven())
+    home = partition_for(context.bus, topic, subject)
+    offset = await _append(context.bus, Outgoing(home, subject.encode(), value, now))
+    sent = Redriven(origin_topic=topic, partition=home.number, offset=offset)
+    await context.publish(letter_id, sent, id=key)
+
+
+async def _append(bus: Bus, record: Outgoing) -> int | None:
+    """Appends a record, and reads it back to learn its offset."""
+    home = record.partition
+    start = (await bus.end_offsets([home.topic]))[home]
+    await bus.append([record])
+    async with aclosing(scan(bus, {home: start}, await bus.end_offsets([home.topic]))) as batches:
+        async for batch in batches:
+            for message in batch:
+                if message.value == record.value:
+                    return message.offset
+    return None
 
 
 async def _value(context: Context, letter: DeadLettered, offset: int) -> bytes:

@@ -45,7 +45,7 @@ class Usage(Lenient):
     submissions: int
     gpu_hours: float
     cost: float | None
-    """The cost of the GPU-hours whose hardware has a price. Null if none has."""
+    """The cost on hardware that has a price; null if none has. A CPU replica counts as a GPU."""
     unpriced_gpu_hours: float
     storage_bytes: int
     """The size of the artifacts that are in the store now."""
@@ -88,3 +88,5 @@ class DeadLetter(Lenient):
     redriven: bool
     records: int = 1
     """In a flood, one letter stands for many records."""
+    refused_again: bool = False
+    """Whether its latest redrive was refused too, and has a letter of its own."""

@@ -37,3 +37,8 @@ class DeadLettered(Payload, topic=Topic.DEAD_LETTERS):
 
 class Redriven(Payload, topic=Topic.DEAD_LETTERS):
     """A refused record was sent to its topic again. The subject is the dead letter's id."""
+
+    origin_topic: Topic | None = None
+    partition: int | None = None
+    offset: int | None = None
+    """Where the record was written this time. Release 0.1.0 does not say."""

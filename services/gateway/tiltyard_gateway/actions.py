@@ -13,6 +13,7 @@ from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.settings.gateway import AccessRole
 from tiltyard_gateway.http.auth import Caller
 from tiltyard_gateway.http.errors import RefusedError
+from tiltyard_gateway.idempotency import is_repeat, why_void
 from tiltyard_gateway.reactivation import barred, conditional, must_not_be_barred
 from tiltyard_schemas.api.reports import BulkResult
 from tiltyard_schemas.api.traffic import PromoteOptions
@@ -159,21 +160,30 @@ def objection(
     return dry_run_fold.void.get(event.identity)
 
 
-async def act(
+def _must_be_allowed(
     context: Context, caller: Caller, submission: Submission, action: str, options: Strict
 ) -> None:
-    request = request_for(caller, action, options)
-    caller.must_own(submission)
     if action == "reactivate":
         must_not_be_barred(caller, submission)
     if isinstance(options, PromoteOptions):
         rejection = context.view.state.control.rejection(options.alias, submission.id)
         if rejection and not options.force:
             raise RefusedError(409, rejection, "To promote it all the same, add --force.")
-    reason = objection(context, caller, submission, action, request)
+
+
+async def act(
+    context: Context, caller: Caller, submission: Submission, action: str, options: Strict
+) -> None:
+    request = request_for(caller, action, options)
+    caller.must_own(submission)
+    if is_repeat(context, caller, submission.id, request):
+        # The fold keeps the first one's outcome. The checks would see its effect, and object.
+        reason = None
+    else:
+        _must_be_allowed(context, caller, submission, action, options)
+        reason = objection(context, caller, submission, action, request)
     request = _as_sent(context, caller, submission, request)
-    reason = reason or (await context.request(submission.id, request, source=caller.source)).void
-    if reason:
+    if reason := reason or await why_void(context, caller, submission.id, request):
         remedy = f"See `tiltyard status {submission.id}`."
         if isinstance(request, control.ShareRequested):
             remedy = f"See `tiltyard aliases`, and `tiltyard status {submission.id}`."
@@ -219,5 +229,5 @@ async def act_on_many(
 
 async def ask(context: Context, caller: Caller, subject: str, request: Any, remedy: str) -> None:
     """Publishes a control event that is not about one submission, and raises if it is void."""
-    if void := (await context.request(subject, request, source=caller.source)).void:
+    if void := await why_void(context, caller, subject, request):
         raise RefusedError(409, void, remedy)

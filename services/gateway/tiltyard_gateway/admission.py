@@ -12,6 +12,7 @@ from tiltyard_chassis.state.named_models import named_models
 from tiltyard_chassis.store.model_origins import check_origin
 from tiltyard_gateway.http.auth import Caller
 from tiltyard_gateway.http.errors import RefusedError, status_of
+from tiltyard_gateway.idempotency import is_repeat, why_void
 from tiltyard_gateway.reactivation import conditional, must_not_be_barred
 from tiltyard_schemas import ReactivationRequested, SubmissionCreated, SubmissionSpec
 from tiltyard_schemas.fold.submission import Submission
@@ -67,41 +68,57 @@ class Admission:
         context, state = self._context, self._context.view.state
         while True:
             await context.view.catch_up()
+            if earlier := self._created_before(caller, spec):
+                return earlier, False
             name = submission_id or self._next_id(spec)
             if new := state.get(name) is None:
                 self._check(caller, name, spec)
                 self._check_quota(caller)
-                await context.publish(name, SubmissionCreated.of(spec), source=caller.source)
+                await self._publish(caller, name, SubmissionCreated.of(spec))
                 await context.view.catch_up()
             if (submission := state.get(name)) and submission.spec == spec:
                 return submission, new
             if submission_id:
                 raise _taken(name)
 
+    def _created_before(self, caller: Caller, spec: SubmissionSpec) -> Submission | None:
+        """Returns the submission that an earlier request with the caller's key created."""
+        if caller.idempotency_key is None:
+            return None
+        context, created = self._context, SubmissionCreated.of(spec)
+        same = (each for each in context.view.state.live() if each.spec == spec)
+        return next((e for e in same if is_repeat(context, caller, e.id, created)), None)
+
+    async def _publish(self, caller: Caller, name: str, created: SubmissionCreated) -> None:
+        await self._context.publish(name, created, id=caller.idempotency_key, source=caller.source)
+
     async def resubmit(self, caller: Caller, submission: Submission) -> Submission:
         caller.must_own(submission)
         return (await self.submit(caller, submission.spec))[0]
 
     async def retry(self, caller: Caller, submission: Submission) -> None:
-        context, failure = self._context, submission.failure
+        context = self._context
         caller.must_own(submission)
-        if submission.status != "failed" or failure is None:
-            raise RefusedError(
-                409,
-                f"{submission.id} is {submission.status}; only a failed submission can be retried.",
-                "Use `resubmit` to submit it under a new id.",
-                status=submission.status,
-            )
         async with self._lock:
+            if is_repeat(context, caller, submission.id, SubmissionCreated.of(submission.spec)):
+                return
+            if submission.status != "failed" or (failure := submission.failure) is None:
+                raise RefusedError(
+                    409,
+                    f"{submission.id} is {submission.status}; "
+                    "only a failed submission can be retried.",
+                    "Use `resubmit` to submit it under a new id.",
+                    status=submission.status,
+                )
             must_not_be_barred(caller, submission)
             self._check_quota(caller)
             retry = SubmissionCreated.of(submission.spec, failure.attempt + 1, failure.token)
             # This voids a teardown that the reaper may have decided on, and not yet sent.
             keep = ReactivationRequested(reason="It is being retried.")
             keep = conditional(context.view.state, caller, submission, keep)
-            if void := (await context.request(submission.id, keep, source=caller.source)).void:
+            if void := await why_void(context, caller, submission.id, keep):
                 raise RefusedError(409, void, "Resubmit it.", status=submission.status)
-            await context.publish(submission.id, retry, source=caller.source)
+            await self._publish(caller, submission.id, retry)
             await context.view.catch_up()
 
     def _next_id(self, spec: SubmissionSpec) -> str:

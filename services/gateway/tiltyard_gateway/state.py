@@ -1,5 +1,6 @@
 """The gateway keeps this state between requests. All of it derives from the bus."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -31,6 +32,8 @@ class GatewayState:
         self.battles = Battles(context, self.details, self.erasures, ends)
         self.leaderboard = Leaderboard(context.view, self.details)
         self.router = Router(context)
+        self.redriving = asyncio.Lock()
+        """A redrive holds this, so that its repeat waits and then sees it."""
         self.closing = False
         """Setting this tells open streams to end."""
 

@@ -7,12 +7,12 @@ from math import inf
 
 from prometheus_client import Counter, Gauge
 
+from tiltyard_chassis.capacity.expiry import expiries
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.runtime.controller import control
 from tiltyard_chassis.runtime.tasks import in_background
 from tiltyard_chassis.state.rating_details import RatingDetails
 from tiltyard_chassis.telemetry.submission_log import note
-from tiltyard_reaper.expiry import expiries
 from tiltyard_reaper.retirement_evidence import retirements_on_evidence
 from tiltyard_reaper.retirement_policy import Retirement
 from tiltyard_schemas.events.control import DeactivationRequested

@@ -86,7 +86,8 @@ class Leaderboard:
         ]
         measured = [row for row in rows if figure_of(row, key) is not None]
         measured.sort(
-            key=lambda row: figure_of(row, key), reverse=(key in LOWEST_FIRST) == query.reverse
+            key=lambda row: row[key].casefold() if key == "display_name" else figure_of(row, key),
+            reverse=(key in LOWEST_FIRST) == query.reverse,
         )
         unmeasured = [row for row in rows if figure_of(row, key) is None]
         if key == "celo_rating":

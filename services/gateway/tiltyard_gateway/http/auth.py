@@ -25,6 +25,8 @@ class Caller(NamedTuple):
     """The name is None if the gateway has no tokens."""
     role: AccessRole
     quota: int | None = None
+    idempotency_key: str | None = None
+    """This is the `id` of the events that the request publishes, so a repeat is a duplicate."""
 
     @property
     def source(self) -> str:

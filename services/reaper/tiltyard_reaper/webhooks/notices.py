@@ -6,7 +6,7 @@ from hashlib import blake2b
 from math import isfinite
 from typing import Any, NamedTuple
 
-from tiltyard_reaper.expiry import Expiry
+from tiltyard_chassis.capacity.expiry import Expiry
 from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.control import (
     CanaryRollbackRequested,

@@ -6,12 +6,12 @@ from functools import partial
 from prometheus_client import Gauge
 
 from tiltyard_chassis.bus import Message, Partition, partitions_of
+from tiltyard_chassis.capacity.expiry import expiries
 from tiltyard_chassis.inference.endpoints.transport import HttpTransport
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.runtime.controller import control
 from tiltyard_chassis.runtime.tasks import in_background
 from tiltyard_chassis.state.follower import Follower, event_at_home
-from tiltyard_reaper.expiry import expiries
 from tiltyard_reaper.webhooks import notices
 from tiltyard_reaper.webhooks.courier import Courier
 from tiltyard_reaper.webhooks.outbox import Outbox

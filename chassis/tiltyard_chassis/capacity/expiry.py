@@ -1,6 +1,7 @@
 """A submission expires after too long inactive, failed, or without a vote."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import NamedTuple
 
 from tiltyard_chassis.capacity.shortages import crowded_out
@@ -29,8 +30,27 @@ def expiries(state: State, ratings: Mapping[str, Rated], settings: Settings) -> 
     return sorted(filter(None, found), key=lambda expiry: expiry[:2])
 
 
+def teardown_time(
+    state: State, submission: Submission, settings: Settings, now: float
+) -> float | None:
+    """Returns when an inactive or failed submission will be torn down, if nothing else happens.
+
+    A request that the reaper has yet to see counts from `now`, which is the earliest that it can.
+    """
+    if submission.ended or submission.status not in ("inactive", "failed"):
+        return None
+    if submission.controls.holds:
+        return None
+    expiry = _expiry(submission, None, submission.id in crowded_out(state, settings), settings, now)
+    return expiry.time if expiry else None
+
+
 def _expiry(
-    submission: Submission, rating: Rated | None, gives_way: bool, settings: Settings
+    submission: Submission,
+    rating: Rated | None,
+    gives_way: bool,
+    settings: Settings,
+    unobserved: float = inf,
 ) -> Expiry | None:
     controls = submission.controls
 
@@ -40,7 +60,8 @@ def _expiry(
         kind: type[DeactivationRequested | TeardownRequested],
         why: str,
     ) -> Expiry:
-        since = max([since, *map(submission.observed_at, submission.timer_requests)])
+        starts = (since, *map(submission.observed_at, submission.timer_requests))
+        since = max(unobserved if each == inf else each for each in starts)
         request = kind(seen=controls.seen, reason=why.format(_duration(seconds)))
         return Expiry(since + seconds, submission.id, request)
 
