@@ -21,3 +21,8 @@ def publish(site, topic, kind, subject, **data):
     # Playwright keeps an event loop running in this thread.
     with ThreadPoolExecutor() as pool:
         pool.submit(site.on_bus, append).result()
+
+
+def say(page, message):
+    page.get_by_label("Your message").fill(message)
+    page.keyboard.press("Enter")

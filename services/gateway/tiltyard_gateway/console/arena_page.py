@@ -8,7 +8,7 @@ from tiltyard_chassis.errors import TiltyardError
 from tiltyard_gateway.console.forms import conversation_in, form_of, with_message
 from tiltyard_gateway.console.rendering import page
 from tiltyard_gateway.http.auth import Caller, Voter
-from tiltyard_gateway.http.errors import RefusedError
+from tiltyard_gateway.http.errors import RefusedError, status_of
 from tiltyard_gateway.routes.dependencies import GatewayDep
 from tiltyard_schemas import ChatRequest
 from tiltyard_schemas.api.arena import Battle, Vote
@@ -50,6 +50,11 @@ async def vote(request: Request, caller: Voter, gateway: GatewayDep) -> Response
     try:
         revealed = await gateway.battles.vote(caller, battle.battle_id, cast)
     except TiltyardError as error:
+        if status_of(error)[0] == 404 and conversation.chat_history:
+            # The battle has expired, so the message that opened it is offered again.
+            *earlier, last = conversation.chat_history
+            before = conversation.model_copy(update={"chat_history": tuple(earlier)})
+            return _arena(request, caller, before, problem=error, unsent=last.message)
         return _arena(request, caller, conversation, battle=battle, problem=error)
     chosen = battle.reply_b if cast.winner == "model_b" else battle.reply_a
     continued = with_message(conversation, conversation.bot_name, chosen)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from tiltyard_gateway.arena.leaderboard import LOWEST_FIRST, LeaderboardQuery
 from tiltyard_gateway.arena.ranking import Row, figure_of
+from tiltyard_gateway.console.forms import trimmed_label
 from tiltyard_gateway.console.plots import Axis, Plot, Point
 from tiltyard_gateway.console.rendering import HEADERS, page
 from tiltyard_gateway.http.auth import Submitter, Voter
@@ -29,7 +31,10 @@ AGAINST = {
 
 def _filters(request: Request, known: Sequence[str]) -> dict[str, Any]:
     """Returns the known query parameters, without the empty ones that a form sends."""
-    given: dict[str, Any] = {k: v for k, v in request.query_params.items() if v and k in known}
+    typed = request.query_params.items()
+    given: dict[str, Any] = {k: v.strip() for k, v in typed if v.strip() and k in known}
+    if "label" in given:
+        given["label"] = trimmed_label(given["label"])
     return given | {name: [given[name]] for name in ("status", "label") if name in given}
 
 
@@ -48,7 +53,6 @@ async def leaderboard(
     shown = [Standing(**row) for row in rows[query.offset :][:ROWS]]
     ends = [e for row in shown if not row.flag for e in (row.ci_low, row.ci_high) if e is not None]
     against = against if against in AGAINST else next(iter(AGAINST))
-    group = shown[0].ranking_group if shown else None
     return page(
         request,
         caller,
@@ -63,21 +67,34 @@ async def leaderboard(
         statuses=get_args(Status),
         ascending=(query.sort in LOWEST_FIRST) != query.reverse,
         scale=Axis("", ends, 4, 116) if ends else None,
-        group=group,
         against=against,
-        plot=_trade_offs([each for each in shown if each.ranking_group == group], against),
+        plots=_trade_offs(rows, against),
+        most_points=ROWS,
     )
 
 
-def _trade_offs(rows: Sequence[Standing], against: str) -> Plot | None:
-    points = [
-        Point(x, row.celo_rating, row.display_name, row.ci_low, row.ci_high, row.best_trade_off)
-        for row in rows
-        if (x := figure_of(vars(row), against)) is not None
-        and row.celo_rating is not None
-        and not row.flag
-    ]
-    return Plot(points, AGAINST[against], "Rating") if points else None
+def _trade_offs(rows: Sequence[Row], against: str) -> dict[str, Plot]:
+    """Plots the best rated of each ranking group, whatever the table's order and page are."""
+    groups = defaultdict[str, list[Row]](list)
+    for row in rows:
+        if row["rank"] and figure_of(row, against) is not None:
+            groups[row["ranking_group"]].append(row)
+    return {
+        name: _plot(sorted(group, key=lambda row: row["rank"])[:ROWS], against)
+        for name, group in sorted(groups.items())
+    }
+
+
+def _plot(rows: Sequence[Row], against: str) -> Plot:
+    names = Counter(row["display_name"] for row in rows)
+
+    def point(row: Row) -> Point:
+        name = row["display_name"]
+        label = f"{name} ({row['submission_id']})" if names[name] > 1 else name
+        figures = (row["ci_low"], row["ci_high"], row["best_trade_off"])
+        return Point(figure_of(row, against), row["celo_rating"], label, *figures)
+
+    return Plot([point(row) for row in rows], AGAINST[against], "Rating", wide=True)
 
 
 @router.get("/console/leaderboard.csv")

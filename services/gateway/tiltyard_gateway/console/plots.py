@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from math import ceil, floor, log10
 from typing import NamedTuple
 
+from tiltyard_gateway.console.plot_labels import Box, Label, place_labels
+
 LEFT, RIGHT, TOP, BOTTOM = 56, 424, 14, 226
+_RIGHT_MARGIN, _BOTTOM_MARGIN = 16, 42
+_CARD_SIZES = {"any": (RIGHT + _RIGHT_MARGIN, BOTTOM + _BOTTOM_MARGIN)}
+_PAGE_SIZES = {"phone": (330, 320), "tablet": (660, 360), "desktop": (1140, 420)}
 
 
 class Point(NamedTuple):
@@ -35,6 +40,17 @@ class Axis:
         return round(self.start + share * (self.stop - self.start), 1)
 
 
+class Drawing(NamedTuple):
+    """A drawing lays a plot out at one size. The stylesheet shows the one that suits the screen."""
+
+    size: str
+    width: int
+    height: int
+    x: Axis
+    y: Axis
+    labels: Sequence[Label]
+
+
 class Plot:
     def __init__(
         self,
@@ -44,9 +60,19 @@ class Plot:
         *,
         joined: bool = False,
         limit: float | None = None,
+        wide: bool = False,
     ) -> None:
-        """`limit` is a horizontal line. With one, the vertical axis starts at zero."""
+        """`limit` is a horizontal line. With one, the vertical axis starts at zero.
+
+        A `wide` plot fills the page. Points that are not `joined` have their labels beside them.
+        """
         heights = [y for each in points for y in (each.y, each.low, each.high) if y is not None]
+        heights += [] if limit is None else [0, limit]
         self.points, self.joined, self.limit = points, joined, limit
-        self.x = Axis(x_title, [0, *(each.x for each in points)], LEFT, RIGHT)
-        self.y = Axis(y_title, heights + ([] if limit is None else [0, limit]), BOTTOM, TOP)
+        self.drawings = []
+        for size, (width, height) in (_PAGE_SIZES if wide else _CARD_SIZES).items():
+            x = Axis(x_title, [0, *(each.x for each in points)], LEFT, width - _RIGHT_MARGIN)
+            y = Axis(y_title, heights, height - _BOTTOM_MARGIN, TOP)
+            marks = tuple((x.at(each.x), y.at(each.y), each.label) for each in points)
+            labels = () if joined else place_labels(marks, Box(LEFT, 0, width, y.start))
+            self.drawings.append(Drawing(size, width, height, x, y, labels))

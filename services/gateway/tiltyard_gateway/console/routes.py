@@ -1,27 +1,45 @@
 """This router serves every page of the console, and its static files."""
 
 from pathlib import Path
-from typing import Literal
 
 from fastapi import APIRouter, Response
-from fastapi.responses import FileResponse
 
 from tiltyard_gateway.console import (
     arena_page,
     board_pages,
+    compare_page,
     operations_page,
     sign_in,
     submission_pages,
     submit_page,
 )
 from tiltyard_gateway.console.rendering import HEADERS
+from tiltyard_gateway.http.errors import RefusedError
 
 router = APIRouter(include_in_schema=False)
-for _pages in (board_pages, submit_page, submission_pages, arena_page, operations_page, sign_in):
+for _pages in (
+    board_pages,
+    submit_page,
+    submission_pages,
+    compare_page,
+    arena_page,
+    operations_page,
+    sign_in,
+):
     router.include_router(_pages.router)
 
 
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_STATIC = {
+    path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+    for path in Path(__file__).with_name("static").iterdir()
+    if path.suffix in _MEDIA_TYPES
+}
+
+
 @router.get("/console/static/{name}")
-async def static(name: Literal["console.css", "console.js", "icon.svg"]) -> Response:
-    path = Path(__file__).with_name("static") / name
-    return FileResponse(path, headers=HEADERS | {"Cache-Control": "max-age=300"})
+async def static(name: str) -> Response:
+    if name not in _STATIC:
+        raise RefusedError(404, "There is no such file.", "Load the page again.")
+    content, media_type = _STATIC[name]
+    return Response(content, 200, HEADERS | {"Cache-Control": "max-age=300"}, media_type)

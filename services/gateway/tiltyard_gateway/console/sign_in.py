@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from tiltyard_gateway.console.forms import form_of
 from tiltyard_gateway.console.rendering import page, redirect
-from tiltyard_gateway.http.auth import COOKIE
+from tiltyard_gateway.http.auth import COOKIE, Voter
 from tiltyard_gateway.http.errors import RefusedError
 
 router = APIRouter(prefix="/console")
 
-_OUR_PAGE = re.compile(r"/console/[\w./-]*", re.ASCII)
+_OUR_PAGE = re.compile(r"/(console/[\w./%~-]*)?(\?[!-~]*)?", re.ASCII)
 
 
 @router.get("/sign-in")
@@ -33,6 +33,12 @@ async def sign_in(request: Request) -> Response:
     secure = request.headers.get("origin", "").startswith("https:")
     response.set_cookie(COOKIE, quote(token), httponly=True, samesite="strict", secure=secure)
     return response
+
+
+@router.get("/session")
+async def session(request: Request, caller: Voter) -> Response:
+    """A page with nothing to refresh asks for this empty one, to learn who is signed in."""
+    return page(request, caller, "base")
 
 
 @router.post("/sign-out")

@@ -1,16 +1,19 @@
-"""These pages show one submission, with its chat box and actions, or compare two."""
+"""These pages show one submission, with its chat box and actions."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from datetime import datetime
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_gateway.actions import ACTIONS, OPTIONS, act, objection
-from tiltyard_gateway.console.forms import conversation_in, form_of, with_message
+from tiltyard_gateway.console.deadlines import deadline_of
+from tiltyard_gateway.console.forms import PostingSubmitter, conversation_in, form_of, with_message
+from tiltyard_gateway.console.live_log import log_tail
 from tiltyard_gateway.console.plots import Plot, Point
 from tiltyard_gateway.console.rendering import page, redirect
-from tiltyard_gateway.console.spec_form import texts_of
+from tiltyard_gateway.console.spec_values import values_of
 from tiltyard_gateway.http.auth import Caller, Submitter
 from tiltyard_gateway.http.chat_metrics import measured
 from tiltyard_gateway.http.errors import RefusedError
@@ -22,8 +25,6 @@ from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import rerun_names
 
 router = APIRouter(prefix="/console")
-
-LOG_LINES = 500
 
 
 class Button(NamedTuple):
@@ -63,21 +64,35 @@ def _latency_curve(profile: Profiled | None) -> Plot | None:
     return Plot(points, *titles, joined=True, limit=profile.budget_seconds)
 
 
+def _rated(rating: float, battles: int, time: datetime) -> str:
+    return f"{rating:.0f} after {battles:,} battles, at {time:%Y-%m-%d %H:%M} UTC"
+
+
 def _rating_history(gateway: GatewayState, submission: Submission) -> Plot | None:
     points = [
-        Point(e.num_battles, e.celo_rating, f"{e.time:%Y-%m-%d %H:%M} UTC", e.ci_low, e.ci_high)
+        Point(
+            e.num_battles,
+            e.celo_rating,
+            _rated(e.celo_rating, e.num_battles, e.time),
+            e.ci_low,
+            e.ci_high,
+        )
         for e in gateway.details.of(submission.id).history
     ]
     return Plot(points, "Battles so far", "Rating", joined=True) if points else None
 
 
 async def _show(
-    request: Request, caller: Caller, gateway: GatewayState, submission: Submission, **chat: Any
+    request: Request,
+    caller: Caller,
+    gateway: GatewayState,
+    submission: Submission,
+    after: int = -1,
+    **chat: Any,
 ) -> Response:
     record, owns = gateway.record(submission), caller.owns(submission)
-    # The page asks for itself again every two seconds, and has the log from a stream by then.
-    refreshing = "refresh" in request.query_params
-    lines = await gateway.history.logs(submission.id) if owns and not refreshing else []
+    lines = await gateway.history.logs(submission.id, after) if owns else []
+    settings = gateway.context.settings
     return page(
         request,
         caller,
@@ -88,9 +103,13 @@ async def _show(
         serving=submission.serving,
         now=gateway.context.clock.now(),
         offers=list(_buttons(gateway, caller, submission)) if owns else [],
-        lines=[line for line in lines if line.done is None][-LOG_LINES:],
-        after=lines[-1].offset if lines else -1,
-        spec=texts_of(record.spec),
+        log=log_tail(lines, after, record.stages),
+        deadline=deadline_of(gateway.context, submission),
+        grace=(settings.grace_seconds, settings.short_grace_seconds),
+        rolled_back=any(
+            submission.id == it for _, it in gateway.context.view.state.control.rejected
+        ),
+        spec=values_of(record.spec),
         curve=_latency_curve(record.performance),
         history=_rating_history(gateway, submission),
         **{"conversation": ChatRequest(), "problem": None, "unsent": ""} | chat,
@@ -99,9 +118,14 @@ async def _show(
 
 @router.get("/submissions/{name}")
 async def show(
-    name: str, request: Request, caller: Submitter, context: CurrentDep, gateway: GatewayDep
+    name: str,
+    request: Request,
+    caller: Submitter,
+    context: CurrentDep,
+    gateway: GatewayDep,
+    after: Annotated[int, Query(ge=-1)] = -1,
 ) -> Response:
-    return await _show(request, caller, gateway, find(context, name))
+    return await _show(request, caller, gateway, find(context, name), after)
 
 
 @router.post("/submissions/{name}/chat")
@@ -115,7 +139,7 @@ async def chat(
         with measured(context, gateway.chat.serving(submission.id)):
             reply = await gateway.chat.turn(submission.id, asked)
     except TiltyardError as error:
-        kept = {"conversation": before, "problem": error, "unsent": message}
+        kept: dict[str, Any] = {"conversation": before, "problem": error, "unsent": message}
         return await _show(request, caller, gateway, submission, **kept)
     answered = with_message(asked, before.bot_name, reply.model_output)
     return await _show(request, caller, gateway, submission, conversation=answered)
@@ -134,7 +158,7 @@ async def take_action(
     name: str,
     action: str,
     request: Request,
-    caller: Submitter,
+    caller: PostingSubmitter,
     context: CurrentDep,
     gateway: GatewayDep,
 ) -> Response:
@@ -147,24 +171,3 @@ async def take_action(
     else:
         raise RefusedError(404, "There is no such action.", "Load the page again.")
     return redirect(f"/console/submissions/{submission.id}")
-
-
-@router.get("/compare")
-async def compare(
-    request: Request,
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
-    a: str = "",
-    b: str = "",
-) -> Response:
-    values: dict[str, Any] = {"a": a, "b": b, "records": None}
-    values["known"] = sorted(each.id for each in context.view.state.live())[:1000]
-    if a.strip() and b.strip():
-        first, second = find(context, a.strip()), find(context, b.strip())
-        await gateway.details.catch_up()
-        left, right = texts_of(first.spec), texts_of(second.spec)
-        values["records"] = [gateway.record(first), gateway.record(second)]
-        values["differences"] = [(k, left[k], right[k]) for k in left if left[k] != right[k]]
-        values["met"] = gateway.details.head_to_head(first.id, second.id)
-    return page(request, caller, "compare", 200, **values)

@@ -9,10 +9,13 @@ from pydantic import ValidationError
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_chassis.prompting.formatter import formatted
 from tiltyard_gateway.console import spec_form
-from tiltyard_gateway.console.forms import form_of
+from tiltyard_gateway.console.forms import PostingSubmitter, form_of, trimmed_label
+from tiltyard_gateway.console.messages import for_browser
 from tiltyard_gateway.console.rendering import HEADERS, page, redirect
+from tiltyard_gateway.console.spec_values import values_of
 from tiltyard_gateway.http.auth import Caller, Submitter
 from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep, find
+from tiltyard_gateway.routes.submissions import NewSubmission
 from tiltyard_schemas import ChatMessage, ChatRequest
 from tiltyard_schemas.advice import assistant_advice
 from tiltyard_schemas.problems import explain
@@ -37,17 +40,38 @@ def _preview(texts: Mapping[str, str]) -> str:
         note = "(The model's own chat template is used. It is read when the model is submitted.)"
         read = spec_form.read_form({**texts, "model_repo": "any/model"})
         advice = None if isinstance(read, dict) else assistant_advice(read.spec, has_template=True)
-        return f"{note}\n\n{advice}" if advice else note
+        return f"{note}\n\n{for_browser(advice)}" if advice else note
     try:
         return formatted(spec_form.read_formatter(texts), EXAMPLE)
     except ValidationError as error:
-        return f"({explain(error.errors())}.)"
+        return f"({for_browser(explain(error.errors()))}.)"
+
+
+def _read(texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
+    """Reads the form as it will be sent, or returns an error message for each invalid field."""
+    labels = "\n".join(map(trimmed_label, texts.get("labels", "").split("\n")))
+    read = spec_form.read_form({**texts, "labels": labels})
+    if isinstance(read, dict) or not read.revision:
+        return read
+    repo = (read.model_repo or "").rstrip("/")
+    # A snapshot in the Hub's cache is the one folder that has a revision.
+    if repo.startswith(("/", "s3://")) and not repo.endswith(f"/snapshots/{read.revision}"):
+        return {"revision": "A folder has no revisions. Empty this field, or name a Hub repo."}
+    return read
 
 
 def _form(
     request: Request, caller: Caller, texts: Mapping[str, str], problems: Mapping[str, str]
 ) -> Response:
-    values = {"sections": spec_form.SECTIONS, "texts": texts, "problems": problems}
+    read, blank = _read(texts), spec_form.texts_of(None)
+    values = {
+        "sections": spec_form.SECTIONS,
+        "texts": texts,
+        "problems": problems,
+        "changed": {name for name, text in blank.items() if texts.get(name, "") != text},
+        "sent": None if isinstance(read, dict) else values_of(read.spec),
+        "obstacles": read if isinstance(read, dict) else {},
+    }
     return page(request, caller, "submit", 422 if problems else 200, **values, text=_preview(texts))
 
 
@@ -61,9 +85,9 @@ async def blank(
 
 
 @router.post("")
-async def submit(request: Request, caller: Submitter, gateway: GatewayDep) -> Response:
+async def submit(request: Request, caller: PostingSubmitter, gateway: GatewayDep) -> Response:
     texts = await form_of(request)
-    read = spec_form.read_form(texts)
+    read = _read(texts)
     if isinstance(read, dict):
         return _form(request, caller, texts, read)
     try:
@@ -71,6 +95,12 @@ async def submit(request: Request, caller: Submitter, gateway: GatewayDep) -> Re
     except TiltyardError as error:
         return _form(request, caller, texts, {spec_form.WHOLE_FORM: str(error)})
     return redirect(f"/console/submissions/{submission.id}")
+
+
+@router.post("/review")
+async def review(request: Request, caller: Submitter) -> Response:
+    """Renders the form as it is filled, so that the page can show what would be sent."""
+    return _form(request, caller, await form_of(request), {})
 
 
 @router.post("/preview")

@@ -6,7 +6,7 @@ import io
 import httpx
 from playwright.sync_api import expect
 
-from tests.support.console import MARKUP, NAME, publish
+from tests.support.console import MARKUP, NAME, publish, say
 from tests.support.installation import eventually
 from tests.support.virtual import bearer
 from tiltyard_schemas import Topic
@@ -37,13 +37,13 @@ def test_a_model_is_submitted_watched_talked_to_voted_on_and_torn_down(page, sit
     row = board.get_by_role("row").filter(has_text="second_v1")
     expect(row).to_contain_text("no votes yet")
     page.goto("/console/arena")
-    for vote in (lambda: page.keyboard.press("b"), page.get_by_role("button", name="A tie").click):
+    for vote in ("B is better", "A tie"):
         page.get_by_label("Your message").fill("Hello")
         page.keyboard.press("Enter")
-        expect(page.get_by_text("Which reply is better?")).to_be_focused()
+        expect(page.get_by_text("Which reply is better?")).to_be_visible()
         assert "second_v1" not in page.content()
-        replies = page.locator(".replies button > span").all_text_contents()
-        vote()
+        replies = page.locator(".reply p").all_text_contents()
+        page.get_by_role("button", name=vote).click()
         expect(page.locator("#revealed")).to_contain_text("second_v1")
         chosen = replies["You chose B" in page.locator("#revealed").text_content()]
         assert page.locator("li.bot").last.text_content() == f"Bot: {chosen}"
@@ -78,9 +78,10 @@ def test_markup_stays_text_in_names_replies_logs_and_the_csv(page, site):
     # A random model cannot be made to write markup, so an earlier reply of it is put in the form.
     earlier = f'{{"chat_history": [{{"sender": "Bot", "message": "{MARKUP}"}}]}}'
     page.locator("[name=conversation]").evaluate("(field, text) => field.value = text", earlier)
-    page.get_by_label("Your message").fill(MARKUP)
-    page.keyboard.press("Enter")
+    say(page, MARKUP)
     expect(page.locator("#chat li")).to_contain_text([f"Bot: {MARKUP}", f"User: {MARKUP}", "Bot:"])
+    page.reload()
+    expect(page.locator("#chat li").first).to_have_text(f"Bot: {MARKUP}")
     assert page.locator("main img").count() == 0
     assert page.errors == []
 
