@@ -21,7 +21,9 @@ from tiltyard_chassis.errors import BadInputError, PermanentError
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.store.folder import FolderStore
 from tiltyard_quantizer.calibration import gptq, hessians
+from tiltyard_quantizer.calibration.folds import Fold
 from tiltyard_quantizer.calibration.hessians import Inputs
+from tiltyard_quantizer.calibration.smoothing import _heeding_first_tokens
 from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.calibration.tokens import packed_rows
 from tiltyard_quantizer.planning.profiles import Scheme
@@ -237,3 +239,12 @@ def test_smoothed_weights_take_no_adapter_and_do_not_run_on_blackwell():
     assert why_no_adapters(settings, l40s, "LlamaForCausalLM", "w8a8") is None
     assert "rescales" in why_no_adapters(settings, l40s, "LlamaForCausalLM", SMOOTHED)
     assert (l40s.runs(SMOOTHED), b200.runs(SMOOTHED)) == (True, False)
+
+
+@pytest.mark.parametrize(("peak", "factor"), [(10, 1), (300, 8)])
+def test_a_long_first_tokens_one_channel_is_divided_further(peak, factor):
+    sample = torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0))
+    sample[:, 0] *= 0.1
+    sample[:, 0, 5] = peak
+    expected = torch.ones(128).index_fill(0, torch.tensor(5), factor)
+    assert _heeding_first_tokens(Fold("norm", (), 128), sample, torch.ones(128)).equal(expected)

@@ -19,11 +19,14 @@ from tiltyard_quantizer.inspection.headers import Tensor
 _STRENGTHS = (0.0, 0.4, 0.55, 0.7, 0.85, 1.0)
 # The factors' median is 1. These bounds keep activations and scales within fp16's range.
 _LEAST, _MOST = 1 / 8, 256
+_MOST_FOR_FIRST = 8
 _SAMPLED_ROWS = 256
 _SAMPLED_TOKENS = 1024
 _PROBE_TOKENS = 8
 # Error feedback removes about half of the weights' rounding noise.
 _WEIGHT_NOISE = 0.5
+# An input is long at this many times the median's length.
+_LONG = 2
 
 
 class Smoother:
@@ -51,7 +54,10 @@ class Smoother:
                 continue
             readers = [layer.get_parameter(name).data for name in fold.readers]
             dtype = DTYPES[others[0].dtype] if others else torch.float32
-            fold.apply(layer, smoothing_factors(fold, sample, readers), dtype)
+            factors = smoothing_factors(fold, _evened(sample.flatten(0, -2)), readers)
+            if sample.dim() == 3 and fold.parameters(layer)[0].dim() == 1:
+                factors = _heeding_first_tokens(fold, sample, factors)
+            fold.apply(layer, factors, dtype)
             changed.update(others)
         for tensor in changed:
             kept[tensor].copy_(kept[tensor].to(DTYPES[tensor.dtype]))
@@ -61,7 +67,7 @@ class Smoother:
         layer, samples = self._model.layers[index], {}
 
         def sample(fold: Fold, module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-            samples[fold] = _evened(arguments[0].flatten(0, -2).float())
+            samples[fold] = arguments[0].to(torch.float32, copy=True)
 
         # Layers with the same modules and shapes have the same folds.
         kind = (str(layer), *((name, each.shape) for name, each in layer.named_parameters()))
@@ -82,7 +88,7 @@ class Smoother:
 def _evened(rows: torch.Tensor) -> torch.Tensor:
     """Shortens the few tokens whose inputs are huge. Each token is rounded with its own step."""
     lengths: torch.Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return rows * (2 * lengths.median() / lengths).nan_to_num_(1).clamp_(max=1)
+    return rows * (_LONG * lengths.median() / lengths).nan_to_num_(1).clamp_(max=1)
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -108,6 +114,18 @@ def smoothing_factors(
     candidates[0] = torch.ones_like(input_range)
     noise = [_noise(inputs, weights, fold.per_column(each).square()) for each in candidates]
     return candidates[int(torch.stack(noise).nan_to_num(torch.inf).argmin())]
+
+
+def _heeding_first_tokens(fold: Fold, sample: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """After a norm, a first token's input is often nearly all one channel, whose step erases the
+    others. That matters only where the input is also long, so that the layer acts on it strongly.
+    There the channel is divided until it is near the other tokens' peaks."""
+    lengths = torch.linalg.vector_norm(sample, dim=-1)
+    if lengths[:, 0].median() <= _LONG * lengths.median():
+        return factors
+    inputs = sample.abs() / fold.per_column(factors)
+    excess = fold.per_channel(inputs[:, 0].amax(0)) / (1.25 * inputs.amax(-1).median())
+    return (factors * excess.nan_to_num(1).clamp(1, _MOST_FOR_FIRST)).clamp(max=_MOST)
 
 
 def _relative(values: torch.Tensor) -> torch.Tensor:
