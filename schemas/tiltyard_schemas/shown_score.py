@@ -18,10 +18,14 @@ class ShownScore(NamedTuple):
         return f"{self.score:.3f} ({self.caveats})"
 
     @property
-    def caveats(self) -> str:
+    def rounded_interval(self) -> tuple[float, float]:
         """The interval is rounded outwards, so that a narrow one never shows as a point."""
         low = math.floor(round(self.ci_low * 1000, 6)) / 1000
-        high = math.ceil(round(self.ci_high * 1000, 6)) / 1000
+        return low, math.ceil(round(self.ci_high * 1000, 6)) / 1000
+
+    @property
+    def caveats(self) -> str:
+        low, high = self.rounded_interval
         return "; ".join(filter(None, (f"{low:.3f} to {high:.3f}", self.note)))
 
 

@@ -38,11 +38,16 @@ class Fidelity(Lenient):
     reused_from: str | None = None
     """The submission on which this was measured, if that was another."""
 
+    @property
+    def warning(self) -> str | None:
+        """This says what its flag means, if it has one."""
+        return _WARNINGS[self.flag] if self.flag else None
+
     def __str__(self) -> str:
         kl = f"KL {self.kl:.3g} (95%: {self.kl_ci_low:.2g} to {self.kl_ci_high:.2g})"
         same = f"{self.top1_agreement:.1%} ({self.top1_ci_low:.1%} to {self.top1_ci_high:.1%})"
         said = [f"{kl} from the original; same top token {same}; {self.tokens:,} tokens."]
-        said += [_WARNINGS[self.flag]] if self.flag else []
+        said += [self.warning] if self.warning else []
         said += [f"Reused from {self.reused_from}."] if self.reused_from else []
         return " ".join(said)
 

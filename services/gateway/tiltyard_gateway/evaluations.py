@@ -14,7 +14,7 @@ from tiltyard_schemas.api.evaluations import JudgedConversation, NewEvaluation
 from tiltyard_schemas.events.evaluation import EvaluationAccepted, EvaluationCancelled
 from tiltyard_schemas.events.evaluation_requests import as_events
 from tiltyard_schemas.events.transcripts import ReplyGiven, VerdictGiven
-from tiltyard_schemas.fold.evaluations import Evaluation
+from tiltyard_schemas.fold.evaluations import Evaluation, EvaluationStatus
 
 
 class EvaluationDesk:
@@ -31,6 +31,17 @@ class EvaluationDesk:
         if refusal := self._context.view.dead_letters.latest_about(name):
             raise RefusedError(404, f"{cause} A record about it was refused.", refusal.reason)
         raise RefusedError(404, cause, "See `tiltyard evaluation list`.")
+
+    async def select(
+        self, candidate: str | None, status: EvaluationStatus | None
+    ) -> list[Evaluation]:
+        """Returns the evaluations that match, newest first."""
+        await self.registry.catch_up()
+        return [
+            each
+            for each in reversed(self.registry.by_id.values())
+            if status in (None, each.status) and candidate in (None, *each.plan.candidates)
+        ]
 
     async def request(self, caller: Caller, new: NewEvaluation) -> tuple[Evaluation, bool]:
         """Returns the evaluation, and whether it is new. Repeating a request is idempotent."""
@@ -124,6 +135,11 @@ class EvaluationDesk:
         ]
 
 
+def owns(caller: Caller, evaluation: Evaluation) -> bool:
+    """Says whether the caller may cancel the evaluation, and read its transcript."""
+    return caller.role == "operator" or evaluation.plan.requested_by == caller.source
+
+
 def _must_own(caller: Caller, evaluation: Evaluation) -> None:
-    if caller.role != "operator" and evaluation.plan.requested_by != caller.source:
+    if not owns(caller, evaluation):
         raise RefusedError(403, f"The evaluation {evaluation.id} is not yours.", "Ask an operator.")

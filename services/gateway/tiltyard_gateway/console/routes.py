@@ -6,8 +6,12 @@ from fastapi import APIRouter, Response
 
 from tiltyard_gateway.console import (
     arena_page,
+    batch_pages,
     board_pages,
     compare_page,
+    engine_pages,
+    evaluation_pages,
+    experiment_pages,
     operations_page,
     sign_in,
     submission_pages,
@@ -22,6 +26,10 @@ for _pages in (
     submit_page,
     submission_pages,
     compare_page,
+    batch_pages,
+    evaluation_pages,
+    experiment_pages,
+    engine_pages,
     arena_page,
     operations_page,
     sign_in,

@@ -1,7 +1,7 @@
 """This module converts a spec to the text of a form's fields and back, without loss."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import ValidationError
@@ -15,27 +15,43 @@ from tiltyard_schemas.spec import (
     PLACEHOLDERS,
     GuardFormat,
     Profile,
+    Skippable,
     SubmissionType,
 )
 
 WHOLE_FORM = ""
 FILLED_AS_ASSISTANT = "filled_as_assistant"
 """This hidden field marks a form that was filled from an assistant's spec."""
+FieldKind = Literal[
+    "text", "exact", "lines", "labels", "check", "choice", "endpoint", "head", "json"
+]
 
 
 class Field(NamedTuple):
     name: str
     """The name is the field's dotted path in the spec."""
     label: str
-    kind: Literal["text", "exact", "lines", "labels", "check", "choice", "head", "json"] = "text"
+    kind: FieldKind = "text"
     """In `exact` text and in `lines`, spaces count, and a line break is written `\\n`."""
     hint: str = ""
     choices: tuple[str, ...] = ()
 
 
+_SKIPPABLE = ", ".join(get_args(Skippable))
 SECTIONS: dict[str, list[Field]] = {
     "Model": [
-        Field("model_repo", "Repo", hint="owner/name, its address, or a folder that is allowed"),
+        Field(
+            "model_repo",
+            "Repo",
+            hint="A model or a LoRA adapter: owner/name, its address, or a folder that is allowed",
+        ),
+        Field(
+            "endpoint",
+            "Endpoint",
+            "endpoint",
+            "An outside model, in place of a repo. The operator keeps its address and its key. "
+            "Fields that you leave unchanged take an endpoint's defaults.",
+        ),
         Field("model_name", "Name", hint="Optional"),
         Field(
             "assistant",
@@ -46,6 +62,15 @@ SECTIONS: dict[str, list[Field]] = {
         ),
         Field("profile", "Quantization", "choice", choices=("", *get_args(Profile))),
         Field("labels", "Labels", "labels", "One name=value on each line"),
+    ],
+    "If it is a LoRA adapter": [
+        Field("base_model", "Base model", hint="By default, the one that its config names"),
+        Field(
+            "merge_adapter",
+            "Merge the adapter into its base",
+            "check",
+            "It then gets an engine of its own. Otherwise its base's engine loads it, if it can.",
+        ),
     ],
     "Sampling": [
         *(
@@ -65,11 +90,8 @@ SECTIONS: dict[str, list[Field]] = {
     "More": [
         Field("submission_id", "Id", hint="By default the name, with a version"),
         Field("revision", "Revision", hint="A branch, tag or commit"),
-        Field("base_model", "An adapter's base", hint="By default, the one that it names"),
-        Field("merge_adapter", "Merge the adapter into its base", "check"),
-        Field("endpoint", "Endpoint", hint="One of the operator's, in place of a repo"),
         Field("dedicated", "Give it an engine of its own", "check"),
-        Field("skip", "Stages to skip", "lines", "profile or safety, one on each line"),
+        Field("skip", "Stages to skip", "lines", f"One on each line: {_SKIPPABLE}"),
         Field("submission_type", "Type", "choice", choices=get_args(SubmissionType)),
         Field("developer_uid", "Owner"),
         Field("ranking_group", "Ranking group"),
@@ -172,6 +194,13 @@ def read_form(texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
             problems.setdefault(next(names, WHOLE_FORM), message)
         return problems
     return problems or submission
+
+
+def endpoint_problem(texts: Mapping[str, str], endpoints: Collection[str]) -> dict[str, str]:
+    """Refuses an endpoint that is not set up. It does not quote the text, which may be a key."""
+    if texts.get("endpoint", "").strip() in ("", *endpoints):
+        return {}
+    return {"endpoint": "That endpoint is not set up here. Choose one of these, or name a repo."}
 
 
 def read_formatter(texts: Mapping[str, str]) -> Formatter:

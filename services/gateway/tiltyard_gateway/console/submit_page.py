@@ -47,8 +47,16 @@ def _preview(texts: Mapping[str, str]) -> str:
         return f"({for_browser(explain(error.errors()))}.)"
 
 
-def _read(texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
+def _endpoints(request: Request) -> dict[str, str]:
+    """Returns each endpoint's model by its name. No page gets an address or a key."""
+    endpoints = request.app.state.gateway.context.settings.endpoints
+    return {name: each.model for name, each in endpoints.items()}
+
+
+def _read(request: Request, texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
     """Reads the form as it will be sent, or returns an error message for each invalid field."""
+    if problem := spec_form.endpoint_problem(texts, _endpoints(request)):
+        return problem
     labels = "\n".join(map(trimmed_label, texts.get("labels", "").split("\n")))
     read = spec_form.read_form({**texts, "labels": labels})
     if isinstance(read, dict) or not read.revision:
@@ -63,9 +71,10 @@ def _read(texts: Mapping[str, str]) -> NewSubmission | dict[str, str]:
 def _form(
     request: Request, caller: Caller, texts: Mapping[str, str], problems: Mapping[str, str]
 ) -> Response:
-    read, blank = _read(texts), spec_form.texts_of(None)
+    read, blank = _read(request, texts), spec_form.texts_of(None)
     values = {
         "sections": spec_form.SECTIONS,
+        "endpoints": _endpoints(request),
         "texts": texts,
         "problems": problems,
         "changed": {name for name, text in blank.items() if texts.get(name, "") != text},
@@ -87,7 +96,7 @@ async def blank(
 @router.post("")
 async def submit(request: Request, caller: PostingSubmitter, gateway: GatewayDep) -> Response:
     texts = await form_of(request)
-    read = _read(texts)
+    read = _read(request, texts)
     if isinstance(read, dict):
         return _form(request, caller, texts, read)
     try:

@@ -67,13 +67,8 @@ async def list_evaluations(
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> list[EvaluationRecord]:
     """Lists evaluations, newest first. `X-Total-Count` gives the number on all pages."""
-    await gateway.evaluations.registry.catch_up()
     among = context.view.state.resolve(candidate) if candidate else None
-    chosen = [
-        each
-        for each in reversed(gateway.evaluations.registry.by_id.values())
-        if status in (None, each.status) and among in (None, *each.plan.candidates)
-    ]
+    chosen = await gateway.evaluations.select(among, status)
     response.headers["X-Total-Count"] = str(len(chosen))
     return [EvaluationRecord.of(each) for each in chosen[offset:][:limit]]
 

@@ -5,16 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from tiltyard_chassis.pseudonyms import pseudonym
-from tiltyard_chassis.runtime.context import Context
 from tiltyard_gateway.arena.experiments import find_experiment
 from tiltyard_gateway.http.auth import Submitter, Voter
-from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_gateway.routes.dependencies import ContextDep, CurrentDep, GatewayDep
-from tiltyard_gateway.traffic.reports import MetricQuery, canary_record, metric_report
+from tiltyard_gateway.traffic.reports import MetricQuery, canary_record, find_canary, metric_report
 from tiltyard_schemas import FeedbackGiven
 from tiltyard_schemas.api.traffic import CanaryRecord, Feedback, FeedbackReceipt, MetricReport
 from tiltyard_schemas.events.control import MetricName
-from tiltyard_schemas.fold.splits import Canary
 
 router = APIRouter(tags=["traffic"])
 
@@ -36,7 +33,7 @@ async def get_canary(
 ) -> CanaryRecord:
     """Returns the alias's running canary, or else its last."""
     await gateway.details.catch_up()
-    return canary_record(_find_canary(context, name), gateway.details)
+    return canary_record(find_canary(context, name), gateway.details)
 
 
 @router.get("/aliases/{name}/canary/metrics/{metric}")
@@ -50,7 +47,7 @@ async def get_canary_metric(
 ) -> MetricReport:
     """Compares the candidate with the incumbent on one of the app's metrics."""
     await gateway.details.catch_up()
-    return metric_report(gateway.details, _find_canary(context, name), metric, query)
+    return metric_report(gateway.details, find_canary(context, name), metric, query)
 
 
 @router.get("/experiments/{name}/metrics/{metric}")
@@ -65,13 +62,3 @@ async def get_experiment_metric(
     """Compares each arm with the baseline on one of the app's metrics."""
     await gateway.details.catch_up()
     return metric_report(gateway.details, find_experiment(context, name), metric, query)
-
-
-def _find_canary(context: Context, alias: str) -> Canary:
-    if canary := context.view.state.control.canaries.get(alias):
-        return canary
-    raise RefusedError(
-        404,
-        f"There has been no canary on an alias {alias[:200]!r}.",
-        "Start one with `tiltyard promote ID --as NAME --share 5%`.",
-    )

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict
 
+from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.state.rating_details import RatingDetails
+from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_schemas.api.traffic import (
     ArmMetric,
     CanaryRecord,
@@ -27,6 +29,16 @@ class MetricQuery(BaseModel):
     """Count a user who has no value as 0. For a canary's guard, the default is the guard's."""
     history: bool = False
     """Whether to add the figures at earlier times."""
+
+
+def find_canary(context: Context, alias: str) -> Canary:
+    if canary := context.view.state.control.canaries.get(alias):
+        return canary
+    raise RefusedError(
+        404,
+        f"There has been no canary on an alias {alias[:200]!r}.",
+        "Start one with `tiltyard promote ID --as NAME --share 5%`.",
+    )
 
 
 def canary_record(canary: Canary, details: RatingDetails | None = None) -> CanaryRecord:
