@@ -27,7 +27,7 @@ class HardwareClass(Strict):
     """A model gets more GPUs until one replica holds this many whole requests, each with all its
     `best_of` replies. A request of over 4,096 tokens counts as several."""
     price_per_gpu_hour: float | None = Field(None, ge=0)
-    """In your currency. Without it, costs are null."""
+    """In your currency; on CPUs, for one replica. Without it, costs are null."""
     serving_gpus: int | None = Field(None, ge=1)
     """The budget for serving; on CPUs, in replicas. By default there is no limit."""
     profiling_gpus: int | None = Field(None, ge=1)

@@ -305,6 +305,10 @@ def test_compare_shows_errors_by_the_field_and_real_values(page, site, audit):
     button(page, "Compare").click()
     row = page.get_by_role("row").filter(has_text="memory_template")
     expect(row.get_by_role("cell")).to_contain_text(["Persona", "an empty string"])
+    page.set_viewport_size({"width": 375, "height": 800})
+    left, right = (each.bounding_box() for each in row.get_by_role("cell").all())
+    assert left["width"] == pytest.approx(right["width"], abs=1)
+    assert right["x"] + right["width"] <= 375
 
 
 def test_a_model_has_one_name_and_no_error_names_a_command_or_a_pattern(page, site):
