@@ -135,6 +135,8 @@ class Story:
             for deed in deeds:
                 latest = STORM_SECONDS / 4 if deed == self.submit else STORM_SECONDS
                 tasks.create_task(self._after(draw.uniform(0, latest), deed))
+        if draw.random() < 0.25:
+            await self._after(0, self.race_a_release)
         world.faults = Faults()
 
     async def _after(self, seconds, deed):
@@ -183,6 +185,19 @@ class Story:
                 self.produce(each.id, TeardownRequested())
         await asyncio.sleep(self.random.choice([0, 0.1, 0.5, 3]) * self.random.random())
         await self.submit()
+
+    async def race_a_release(self):
+        """A model is submitted again just as the last claim on its engine or artifact ends."""
+        state, spec = self.world.state, self.someone().spec
+        for each in state.live():
+            if each.id in self.submitted and not each.controls.holds:
+                self.produce(each.id, TeardownRequested())
+        for _ in range(100):
+            if all(each.claims for each in self.world.state.claims.resources()):
+                await asyncio.sleep(0.2)
+        if not spec.members:
+            self.produce(name := f"m{next(self.numbers)}", SubmissionCreated.of(spec))
+            self.submitted[name] = spec
 
     async def order(self):
         action, options = self.random.choice(ORDERS)

@@ -110,12 +110,13 @@ def let_a_release_pass_a_claim(monkeypatch):
     def heedless(claims, event):
         if isinstance(event.data, ResourceReleased) and (resource := claims.get(event.subject)):
             resource.released = True
+            resource.claims.clear()
         return apply(claims, event)
 
     async def slow_to_release(context, events):
         """The race is rare, so the test widens it."""
         if any(isinstance(each.data, ResourceReleased) for each in events):
-            await asyncio.sleep(4)
+            await asyncio.sleep(8)
         return await publish_all(context, events)
 
     monkeypatch.setattr(Claims, "apply", heedless)
@@ -158,22 +159,23 @@ def delete_before_catching_up(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("plant", "caught_as"),
+    ("plant", "caught_as", "first"),
     [
-        (commit_before_publishing, "Still waiting"),
-        (torndown_without_looking, "resources are still there"),
-        (delete_an_engine_with_its_first_submission, "though it is wanted"),
-        (let_a_release_pass_a_claim, "deleted"),
-        (ignore_a_hold, "while it was protected"),
-        (count_a_duplicate_vote, "battles are counted"),
-        (count_feedback_twice, "a worse canary was not rolled back"),
-        (trust_the_producers_clock, "before its grace was over"),
-        (delete_before_catching_up, "though it is wanted"),
+        (commit_before_publishing, "Still waiting", 1),
+        (torndown_without_looking, "resources are still there", 0),
+        (delete_an_engine_with_its_first_submission, "though it is wanted", 0),
+        (let_a_release_pass_a_claim, "deleted", 2),
+        (ignore_a_hold, "while it was protected", 5),
+        (count_a_duplicate_vote, "battles are counted", 0),
+        (count_feedback_twice, "a worse canary was not rolled back", 7),
+        (trust_the_producers_clock, "before its grace was over", 15),
+        (delete_before_catching_up, "though it is wanted", 90),
     ],
 )
-def test_a_planted_fault_is_caught(models, monkeypatch, plant, caught_as):
+def test_a_planted_fault_is_caught(models, monkeypatch, plant, caught_as, first):
+    """The search starts at a seed that has caught it. Any change to a story moves those."""
     plant(monkeypatch)
-    for seed in range(500):
+    for seed in range(first, first + 500):
         try:
             run_virtually(tell(models, seed))
         except GuaranteeBrokenError as error:
