@@ -28,7 +28,8 @@ def command_settings() -> Settings:
     if settings.on_kafka:
         return settings
     # Opening the embedded log expires it, and the services may keep text longer than the default.
-    unset = {"conversation_retention_days", "progress_retention_days"} - settings.model_fields_set
+    periods = {name for name in Settings.model_fields if name.endswith("_retention_days")}
+    unset = periods - settings.model_fields_set
     return settings.model_copy(update=dict.fromkeys(unset, timedelta.max.days))
 
 
