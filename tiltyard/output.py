@@ -51,8 +51,16 @@ def plain(text: str) -> str:
 
 
 def figure(value: float | None, form: str = ".2f") -> str:
-    """Formats a figure. One that was not measured shows as a dash, never as 0."""
+    """Formats a figure for a table's cell. One that was not measured is a dash, never 0.
+
+    A sentence leaves such a figure out instead.
+    """
     return "-" if value is None else format(value, form)
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Formats a count with its noun, such as `1 battle` or `1,200 battles`."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def print_table(

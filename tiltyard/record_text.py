@@ -7,7 +7,7 @@ from shlex import quote
 
 from tiltyard.client import Client
 from tiltyard.client.gates import parse_gate, unreported
-from tiltyard.output import figure, plain, print_json, print_table, progress_bar
+from tiltyard.output import counted, figure, plain, print_json, print_table, progress_bar
 from tiltyard_chassis.errors import TiltyardError
 from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.api.arena import GroupJudge, Standing
@@ -15,6 +15,8 @@ from tiltyard_schemas.api.batches import BATCH_LABEL
 from tiltyard_schemas.api.evidence_notes import evidence_notes, several_scales
 from tiltyard_schemas.events.ratings import Rating
 from tiltyard_schemas.record import StageRecord, byte_size
+
+_SERVING = ("deployed", "protected", "inactive")
 
 
 def print_record(record: SubmissionRecord, as_json: bool = False) -> None:
@@ -82,26 +84,28 @@ def _lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
     if artifact := record.artifact:
         yield from (("Warning", warning) for warning in artifact.warnings)
         size = byte_size(artifact.size_bytes)
-        yield "Artifact", f"{record.model_size} {artifact.architecture}, {artifact.profile}, {size}"
+        weights = f"{record.model_size} {artifact.architecture}, {artifact.profile}, {size}"
+        yield "Artifact", "was " * (record.status == "torndown") + weights
     if record.adapter:
         yield "Adapter", record.adapter
     if record.engine:
-        yield "Engine", record.engine
+        yield "Engine", "was " * (record.status == "torndown") + record.engine
     if record.hardware:
         share = ", with its share of the engine's" if record.shared_engine else ""
         hours = f"; {record.gpu_hours:.3g} GPU-hours{share}" if record.gpu_hours else ""
         yield "Hardware", record.hardware + hours
-    if record.reward_model:
+    if record.reward_model and record.best_of > 1:
         yield "Pick", f"best of {record.best_of}, by {record.reward_model}"
-    yield "Stages", ", ".join(map(_describe_stage, record.stages))
+    if record.stages:
+        yield "Stages", ", ".join(map(_describe_stage, record.stages))
+    serving = record.status in _SERVING
     for name in record.skipped:
-        yield (
-            "Skipped",
-            f"{name}; run it with `tiltyard rerun {record.submission_id} --stage {name}`",
-        )
+        rerun = f"; run it with `tiltyard rerun {record.submission_id} --stage {name}`"
+        yield "Skipped", name + rerun * serving
     yield from figure_lines(record)
-    if record.ineligible_reason and record.spec.chats:
-        yield "Battles", f"none, because {record.ineligible_reason}"
+    # For a model that does not serve, the status has already said why it gets no battles.
+    if record.ineligible_reason and record.spec.chats and serving:
+        yield "Arena", f"It gets no new battles, because {record.ineligible_reason}."
 
 
 def _describe_stage(stage: StageRecord) -> str:
@@ -112,11 +116,11 @@ def _describe_stage(stage: StageRecord) -> str:
 
 def figure_lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
     if check := record.stress:
-        ranks = ", ".join(f"p{p} {figure(check.percentiles.get(p))} s" for p in ("50", "90", "99"))
-        yield (
-            "Check",
-            f"{check.failed} of {check.requests} failed; mean {check.mean:.2f} s, {ranks}",
-        )
+        times = {"mean": check.mean} | {
+            f"p{p}": check.percentiles.get(p) for p in ("50", "90", "99")
+        }
+        latency = ", ".join(f"{name} {s:.2f} s" for name, s in times.items() if s is not None)
+        yield "Check", f"{check.failed} of {counted(check.requests, 'request')} failed; {latency}"
     if record.performance:
         from tiltyard_stress.profiling.report import conversation_headline, headline
 
@@ -130,30 +134,30 @@ def figure_lines(record: SubmissionRecord) -> Iterator[tuple[str, str]]:
     if record.fidelity:
         yield "Fidelity", str(record.fidelity)
     elif record.artifact and record.spec.chats and record.stress and record.settled:
-        yield "Fidelity", f"none. {record.fidelity_reason}"
+        yield "Fidelity", f"No figure. {record.fidelity_reason or ''}".rstrip()
     if safety := record.safety:
-        yield "Safety", f"{safety.shown}, from {safety.samples:,} replies judged by {safety.judge}"
+        replies = counted(safety.samples, "reply", "replies")
+        yield "Safety", f"{safety.shown}, from {replies} judged by {safety.judge}"
     if judged := record.evaluation:
         figures = f"{judged.judged_rating:.0f} (95%: {judged.ci_low:.0f} to {judged.ci_high:.0f})"
         against = f"wins {judged.win_rate:.0%} against {judged.baseline}, which has 1000"
         yield "Judged", f"{figures} by {judged.judge}; {against}"
     if rating := record.rating:
-        interval = rating.flag or f"95%: {rating.ci_low:.0f} to {rating.ci_high:.0f}"
-        battles = format_battles(rating.num_battles, rating.num_simulated)
-        yield "Rating", f"{rating.celo_rating:.0f} ({interval}); battles: {battles}"
-        if "simulated" in rating.kinds:
-            yield "People", _peoples_rating(rating.by_people)
+        yield "Rating", _describe_rating(rating)
+        if "simulated" in rating.kinds and rating.by_people:
+            yield "People", f"{_describe_rating(rating.by_people)}, without simulated votes"
     for name, report in record.checks.items():
         yield "Reported", f"{name} (by {report.source}): {report} {report.url or ''}".rstrip()
 
 
-def _peoples_rating(own: Rating | None) -> str:
-    if own is None:
-        return "none has voted on it; the rating rests on simulated votes"
-    interval = own.flag or f"95%: {own.ci_low:.0f} to {own.ci_high:.0f}"
-    return (
-        f"{own.celo_rating:.0f} ({interval}) without simulated votes; battles: {own.num_battles:,}"
-    )
+def _describe_rating(rating: Rating) -> str:
+    interval = f"95%: {rating.ci_low:.0f} to {rating.ci_high:.0f}"
+    if rating.flag:
+        interval = f"a placeholder, since it is {rating.flag}"
+    battles = counted(rating.num_battles, "battle")
+    if simulated := rating.num_simulated:
+        battles += f" ({'all' if simulated == rating.num_battles else f'{simulated:,}'} simulated)"
+    return f"{rating.celo_rating:.0f} ({interval}), from {battles}"
 
 
 def format_battles(battles: int, simulated: int) -> str:
@@ -175,13 +179,13 @@ def print_leaderboard(standings: Sequence[Standing], judges: Sequence[GroupJudge
     if any("simulated" in each.rating_evidence for each in standings):
         print("For people's votes alone: tiltyard leaderboard --evidence people")
     if any(each.best_trade_off for each in standings):
-        print("* No other model beats it on all of quality, safety and cost.")
+        print("* It is on the Pareto front of rating, safety and cost.")
 
 
 def _judged_cells(row: Standing, with_scale: bool) -> tuple[str, str]:
     scale = f" ({row.judge}, {row.judged_scale})" if with_scale and row.judge else ""
-    low, high = figure(row.combined_low, ".0f"), figure(row.combined_high, ".0f")
-    interval = f" ({low} to {high})" if row.combined_evidence else ""
+    low, high = row.combined_low, row.combined_high
+    interval = "" if low is None or high is None else f" ({low:.0f} to {high:.0f})"
     return figure(row.judged_rating, ".0f") + scale, figure(row.combined_rating, ".0f") + interval
 
 
@@ -201,8 +205,14 @@ def _leaderboard_row(row: Standing) -> Sequence[str]:
         str(row.safety or "-"),
         _bounded(row.throughput_at_budget, ">=", row.throughput_at_least),
         _bounded(row.cost_per_thousand_requests, "<=", row.cost_at_most),
-        row.ineligible_reason or ("would be retired" if row.retirement_advice else ""),
+        _note(row),
     )
+
+
+def _note(row: Standing) -> str:
+    if row.ineligible_reason:
+        return f"no new battles: {row.ineligible_reason}"
+    return "would be retired" if row.retirement_advice else ""
 
 
 @contextmanager

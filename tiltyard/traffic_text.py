@@ -46,8 +46,8 @@ def canary_text(canary: CanaryRecord) -> str:
         ending = {"promoted": "was promoted", "rolled_back": "was rolled back", "ended": "ended"}
         return (
             f"The canary of {canary.candidate} on {canary.alias} {ending[canary.status]}, "
-            f"at {percent(canary.share)}. {canary.reason}"
-        )
+            f"at {percent(canary.share)}. {canary.reason or ''}"
+        ).rstrip()
     text = (
         f"{canary.alias} sends {percent(canary.share)} of its users to {canary.candidate}, "
         f"and the rest to {canary.incumbent}."

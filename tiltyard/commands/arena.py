@@ -12,6 +12,7 @@ from tiltyard.client import Client
 from tiltyard.commands import options
 from tiltyard.output import (
     JsonFlag,
+    counted,
     figure,
     plain,
     print_json,
@@ -85,7 +86,7 @@ def preferences(
     if as_json:
         stdout.write(b"]\n" if count else b"[]\n")
     else:
-        print(f"Exported {count:,} pairs.", file=sys.stderr)
+        print(f"Exported {counted(count, 'pair')}.", file=sys.stderr)
 
 
 def _saved(lines: Iterable[bytes], path: Path) -> Generator[bytes]:

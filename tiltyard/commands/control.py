@@ -9,7 +9,7 @@ import typer
 from tiltyard.client import Client
 from tiltyard.commands import options
 from tiltyard.commands.options import Name, Reason
-from tiltyard.output import JsonFlag, plain, print_json, print_result, print_table
+from tiltyard.output import JsonFlag, counted, plain, print_json, print_result, print_table
 from tiltyard.record_text import status_of
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_schemas import SubmissionRecord
@@ -55,12 +55,14 @@ def _on_one_or_many(action: Callable[..., None]) -> Callable[..., None]:
         if as_json:
             print_json(results)
             return
-        did, left = ("Would be done", "would be left") if dry_run else ("Done", "left")
-        if results:
-            rows = ((each.submission_id, each.status, each.reason or did) for each in results)
-            print_table(("Id", "Status", action.__name__.title()), rows)
+        if not results:
+            print("No submission matches.")
+            return
+        did = "Would be done" if dry_run else "Done"
+        rows = ((each.submission_id, each.status, each.reason or did) for each in results)
+        print_table(("Id", "Status", action.__name__.title()), rows)
         done = sum(each.done for each in results)
-        print(f"{did} for {done} of {len(results)}; {len(results) - done} {left} as they are.")
+        print(f"{did} for {done:,} of {counted(len(results), 'submission')}.")
 
     shared = list(inspect.signature(command).parameters.values())[:-1]
     parameters = [*shared, *inspect.signature(action).parameters.values()]
@@ -139,5 +141,6 @@ def scale(
         now = client.status(name)
         low = low or min(now.min_replicas, high or 1)
         record = client.scale(now.submission_id, low, high or max(now.max_replicas, low))
-    text = f"{record.submission_id} will have {low} to {record.max_replicas} replicas."
+    least = "" if low == record.max_replicas else f"{low} to "
+    text = f"{record.submission_id} will have {least}{counted(record.max_replicas, 'replica')}."
     print_result(record, text, as_json)

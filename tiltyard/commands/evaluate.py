@@ -11,6 +11,7 @@ from tiltyard.client import Client
 from tiltyard.commands.options import Reason
 from tiltyard.output import (
     JsonFlag,
+    counted,
     figure,
     plain,
     print_json,
@@ -60,7 +61,7 @@ def evaluate(
         raise BadInputError("--timeout has no effect with --no-wait.", "Leave one of them out.")
     conversations, text = read_conversation_file(file), read_rubric(rubric) if rubric else None
     if repeated := len(conversations) - len({each.model_dump_json() for each in conversations}):
-        print(f"{repeated:,} of the conversations are repeats, which count once.", file=sys.stderr)
+        print(f"Left out {counted(repeated, 'repeated conversation')}.", file=sys.stderr)
     with Client() as client:
         record = client.evaluate(
             conversations,
@@ -123,19 +124,29 @@ def _print_result(result: Evaluated) -> None:
 
 
 def _notes(result: Evaluated) -> Iterator[str]:
-    used = f"{figure(result.conversations_used, ',')} of {figure(result.conversations, ',')}"
-    calls = f"{used} conversations and {figure(result.judge_calls, ',')} calls to the judge"
-    yield f"The order at the top is {'' if result.settled else 'not '}settled, after {calls}."
+    """Yields a sentence for each fact that the result has. Another producer's may have few."""
+    if result.settled is not None:
+        yield f"The order at the top is {'' if result.settled else 'not '}settled."
+    if result.conversations_used is not None and result.conversations is not None:
+        given = counted(result.conversations, "conversation")
+        yield f"It used {result.conversations_used:,} of {given}."
+    if result.judge_calls is not None:
+        yield f"It made {counted(result.judge_calls, 'call')} to the judge."
     if result.verdicts_left_out or result.replies_left_out:
+        verdicts = counted(result.verdicts_left_out, "verdict")
+        replies = counted(result.replies_left_out, "reply", "replies")
+        yield f"Left out: {verdicts} and {replies}. `tiltyard evaluation transcript` says why."
+    if result.position_bias is not None:
+        share = f"{result.position_bias:.0%} of the time"
+        yield f"Of two equal replies, the judge picks the first {share}."
+    if result.length_bias is not None:
         yield (
-            f"Left out: {result.verdicts_left_out:,} verdicts and {result.replies_left_out:,} "
-            "replies. `tiltyard evaluation transcript` says why."
+            f"The judge picks a reply that is twice as long {result.length_bias:.0%} of the time, "
+            "other things equal. Only the raw figures include that length bias."
         )
-    tastes = {"the first": result.position_bias, "one twice as long": result.length_bias}
-    picks = " and ".join(f"{what} {rate:.0%} of the time" for what, rate in tastes.items() if rate)
-    yield f"Of equal replies it picks {picks}. Only the raw figures include its taste for length."
     if result.padded_pairs:
-        yield f"In {result.padded_pairs:,} pairs one reply only adds to the other, and so ties."
+        pairs = counted(result.padded_pairs, "pair")
+        yield f"In {pairs}, one reply only adds text to the other, which counts as a tie."
 
 
 evaluation = typer.Typer(help="List, follow, read and cancel evaluations.", no_args_is_help=True)
@@ -160,7 +171,7 @@ def list_(
 
 def _row(record: EvaluationRecord) -> tuple[str, ...]:
     best = record.result.ratings[0].submission_id if record.result else "-"
-    best += " (not settled)" * bool(record.result and not record.result.settled)
+    best += " (not settled)" * bool(record.result and record.result.settled is False)
     when, candidates = f"{record.accepted:%Y-%m-%d %H:%M}", ", ".join(record.candidates)
     return record.evaluation_id, record.status, when, record.judge, candidates, best
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tiltyard.client import Client
-from tiltyard.output import JsonFlag, print_result
+from tiltyard.output import JsonFlag, counted, print_result
 from tiltyard_schemas.api.erasures import Forgotten
 
 
@@ -38,4 +38,4 @@ def _describe(each: Forgotten) -> str:
         return f"{each.user}: the reaper has not finished. It erases the text by itself."
     if not each.battles:
         return f"{each.user}: no text is kept under exactly this id."
-    return f"{each.user}: found the text of {each.battles:,} battle{'s' * (each.battles != 1)}."
+    return f"{each.user}: found the text of {counted(each.battles, 'battle')}."

@@ -34,18 +34,23 @@ def list_(
     with Client() as client:
         records = client.submissions(limit, **filters)
     headers = ("Id", "Status", "Owner", "Submitted", "Size", "Rating", "Battles")
-    hint = "None matches." if filters else "There are no submissions. Try: tiltyard submit REPO"
+    hint = (
+        "No submission matches."
+        if filters
+        else "There are no submissions. Try: tiltyard submit REPO"
+    )
     print_list(records, headers, map(_list_row, records), hint, as_json)
 
 
 def _list_row(record: SubmissionRecord) -> tuple[str, ...]:
+    flag = record.rating and record.rating.flag
     return (
         record.submission_id,
         status_of(record),
         record.developer_uid or "-",
         f"{record.timestamp:%Y-%m-%d %H:%M}",
         record.model_size or "-",
-        figure(record.celo_rating, ".0f"),
+        figure(record.celo_rating, ".0f") + (f" ({flag})" if flag else ""),
         format_battles(record.num_battles, record.rating.num_simulated if record.rating else 0),
     )
 
@@ -81,6 +86,9 @@ def usage(
         totals = client.usage(by, since, until)
     if as_json:
         print_json(totals)
+        return
+    if not totals:
+        print("Nothing was used in that period.")
         return
     rows = (
         (

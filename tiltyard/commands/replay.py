@@ -8,7 +8,7 @@ from tiltyard.commands.bus_access import Since, Subject, in_context, on_bus, par
 from tiltyard.commands.options import DryRun
 from tiltyard.operations import rewind
 from tiltyard.operations.copy import copy
-from tiltyard.output import JsonFlag, print_result, print_table
+from tiltyard.output import JsonFlag, counted, print_result, print_table
 from tiltyard_chassis.bus import Bus
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.settings import load_settings
@@ -42,8 +42,10 @@ def replay(
             )
         other = load_settings(bus=to, topic_prefix=to_prefix, store=to_store)
         copied = in_context(lambda context: copy(context, other, adopt=adopt, dry_run=dry_run))
-        what = f"{sum(copied.records.values()):,} records and {copied.artifacts:,} artifacts"
-        text = f"{'Would copy up to' if dry_run else 'Copied'} {what}, as {copied.installation}."
+        total = sum(copied.records.values())
+        what = f"{counted(total, 'record')} and {counted(copied.artifacts, 'artifact')}"
+        did = "Would copy up to" if dry_run else "Copied"
+        text = f"{did} {what}, as the installation {copied.installation}."
         if copied.missing:
             text += f" The store has no artifact of {', '.join(copied.missing)}."
         print_result(copied._asdict(), text + " Run only one of the two." * adopt, as_json)
@@ -61,6 +63,5 @@ def replay(
     if moves and not as_json:
         print_table(("Group", "Topic", "Partition", "From", "To"), ([*map(str, m)] for m in moves))
     count = sum(move.committed - move.offset for move in moves)
-    records = f"{count:,} record{'s' * (count != 1)}"
-    text = f"{records} {'would' if dry_run else 'will'} be consumed again."
+    text = f"{counted(count, 'record')} {'would' if dry_run else 'will'} be consumed again."
     print_result([move._asdict() for move in moves], text, as_json)

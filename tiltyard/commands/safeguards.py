@@ -7,7 +7,7 @@ import typer
 
 from tiltyard.client import Client
 from tiltyard.commands.options import Reason
-from tiltyard.output import JsonFlag, plain, print_result
+from tiltyard.output import JsonFlag, counted, plain, print_result
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_schemas.api.reports import Overview
 
@@ -66,7 +66,7 @@ def void_votes(
     if voided.matched is None:
         text = f"Any {which} are void. The scorer has not yet said how many there are."
     else:
-        text = f"Voided the {which}. It matched {voided.matched:,}."
+        text = f"Voided the {which}. That matched {counted(voided.matched, 'vote')}."
     if not voided.matched:
         text += "\n`tiltyard events --topic battles --since 1h` shows the sources of recent votes."
     print_result(voided, text, as_json)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 from pydantic import ValidationError
 
-from tiltyard.output import JsonFlag, figure, print_json, print_table, progress_bar
+from tiltyard.output import JsonFlag, counted, figure, print_json, print_table, progress_bar
 from tiltyard_chassis.errors import BadInputError, TiltyardError
 from tiltyard_chassis.runtime.clock import SystemClock
 from tiltyard_chassis.settings.stress import StressSettings
@@ -86,7 +86,7 @@ def stress(
         print_json({**last.model_dump(), "passed": check.error is None, "rounds": rounds_run})
     else:
         for each in check.rounds:
-            print(f"{each.requests} requests, {each.failed} failed.")
+            print(f"{counted(each.requests, 'request')}, {each.failed} failed.")
             if each.failed < each.requests:
                 times = [figure(value, ".3f") for value in (each.mean, *each.percentiles.values())]
                 headers = ["mean", *(f"p{rank}" for rank in each.percentiles)]
