@@ -8,11 +8,13 @@ import pytest
 from tests.simulation.world import open_world
 from tests.support.virtual import cast, ok, record, submit, virtual
 from tiltyard import Client
+from tiltyard.client.gates import parse_gate
 from tiltyard.commands import control, evaluate, read
 from tiltyard.record_text import print_leaderboard, print_record
 from tiltyard_schemas import Evaluated, JudgedRating, Rated, SubmissionRecord
 from tiltyard_schemas.api.arena import Standing
 from tiltyard_schemas.events.ratings import Rating
+from tiltyard_schemas.events.stress import ConversationProfile
 
 PLACEHOLDER = re.compile(r"\bNone\b|\bunknown\b|\bnan\b|[ (]-[ ,.)]| \.")
 
@@ -108,6 +110,22 @@ def test_a_throughputs_interval_shows_only_the_ends_that_it_has(life, shown, low
     assert (
         f"2 requests a second ({words})" in shown(life["deployed"], performance=profile)["Profile"]
     )
+
+
+def test_a_missed_throughput_gate_says_why_the_profile_has_no_figure(life):
+    figures = dict.fromkeys(("throughput_3p7s", "throughput_3p7s_at_least"))
+    profile = life["deployed"].performance.model_copy(update={"reason": "It is too slow."})
+    slow = life["deployed"].model_copy(update=figures | {"performance": profile})
+    gate = parse_gate("throughput_3p7s>=1")
+    assert gate.miss(slow) == "throughput_3p7s>=1 (not measured. It is too slow)"
+    assert gate.miss(life["pending"]) == "throughput_3p7s>=1 (not measured)"
+
+
+def test_conversations_with_no_figure_do_not_blame_the_cache(life, shown):
+    replayed = ConversationProfile(source="built-in", latencies=())
+    profile = life["deployed"].performance.model_copy(update={"conversations": replayed})
+    lines = shown(life["deployed"], performance=profile)
+    assert lines["Chats"].startswith("It found no throughput within the budgets. ")
 
 
 def test_a_placeholder_rating_says_so_wherever_it_shows(life, shown, monkeypatch, capsys):

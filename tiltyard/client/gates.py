@@ -66,17 +66,23 @@ class Gate(NamedTuple):
         if value is not None and _COMPARISONS[self.comparison](value, self.bound):
             return None
         if value is None and self.figure.startswith("fidelity.") and not record.fidelity:
-            return f"{self} (not measured. {record.fidelity_reason})"
+            return self._not_measured(record.fidelity_reason)
         if value is None:
             return f"{self} (not measured)"
         if record.safety and self.figure in ("family_friendly_score", "safety.score"):
             return f"{self} (it is {value:.6g}, in {record.safety.shown.caveats})"
         return f"{self} (it is {value:.6g})"
 
+    def _not_measured(self, reason: str | None) -> str:
+        because = f". {reason.removesuffix('.')}" if reason else ""
+        return f"{self} (not measured{because})"
+
     def _miss_by_bound(self, record: SubmissionRecord, path: str) -> str | None:
         """A bound passes the gate only if every value that it allows would."""
         if (known := _value_at(record, path)) is None:
-            return f"{self} (not measured)"
+            profile = record.performance
+            reason = profile.reason if profile and "conversation" not in path else None
+            return self._not_measured(reason)
         side, far = ("at most", -inf) if path.endswith("at_most") else ("at least", inf)
         holds = _COMPARISONS[self.comparison]
         allowed = [known, far, *([self.bound] if (self.bound > known) == (far > 0) else [])]

@@ -160,7 +160,7 @@ class Removal:
             await context.publish(folder, ResourceRemoved(), id="removed")
         for owner in owners:
             if owner.status == "tearing_down" and folder == context.artifact_folder(owner.id):
-                await note(context, owner.id, "All that only it used is gone.")
+                await note(context, owner.id, "Everything that only it used is deleted.")
                 await context.publish(owner.id, TornDown(), id=f"{owner.id}/torndown")
         await context.view.catch_up()
 

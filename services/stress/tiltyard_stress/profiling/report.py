@@ -76,6 +76,8 @@ def headline(result: Profiled) -> str:
 
 
 def conversation_headline(result: ConversationProfile) -> str:
+    if result.throughput_at_budget is None and not result.throughput_at_least:
+        return f"It found no throughput within the budgets. {cache_line(result)}"
     return f"{_figure(result, 'turns').capitalize()}. {cache_line(result)}"
 
 
