@@ -48,12 +48,17 @@ def test_every_link_leads_somewhere(page):
 def test_every_command_and_flag_that_is_named_exists():
     known = offered()
     text = "".join(page.read_text() for page in PAGES)
-    for line in re.findall(r"(?:^|`)(tiltyard [a-z][^`\n#|]*)", text, re.MULTILINE):
+    for line in re.findall(r"(?:^|`|^\$ )(tiltyard [a-z][^`\n#|]*)", text, re.MULTILINE):
         words = line.split()
         nested = words[2:] and words[2].isalpha() and " ".join(words[:3]) in known
         command = " ".join(words[: 3 if nested else 2])
         flags = [f"{command} {word}" for word in words if word.startswith("-")]
         assert {command, *flags} <= known, line
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+\.md)\) \|", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[2:]]
 
 
 def test_the_readmes_producer_submits(kafka, tmp_path):

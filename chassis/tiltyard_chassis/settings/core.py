@@ -41,7 +41,8 @@ class CoreSettings(Section):
     cluster: Literal["local", "kserve"] = "local"
     """Whether engines are processes of this machine, or KServe InferenceServices."""
     host: str = "127.0.0.1"
-    """The address that a service listens on. Beyond loopback, the gateway needs `tokens`."""
+    """The address that a service listens on. To listen beyond loopback, the gateway needs
+    `tokens`."""
     port: int | None = Field(None, ge=1, le=65535)
     """The port that a service listens on. By default 8700 for the gateway, and 8701 to 8705 for
     the health and metrics of the quantizer, deployer, stress service, scorer and reaper."""
@@ -79,7 +80,7 @@ class BusSettings(Section):
     topic_prefix: str = Field(DEFAULT_PREFIX, pattern=r"^[A-Za-z0-9._-]{0,100}$")
     """The prefix of every topic and consumer group on Kafka."""
     partitions: int = Field(6, ge=1, le=1000)
-    """Partitions of each new topic. It caps a service's useful replicas. Ones that are added
+    """Partitions of each new topic. It caps a service's useful replicas. Partitions that are added
     later are not used."""
     conversation_retention_days: float = Field(30, gt=0)
     """How long the text of battles is kept. On Kafka it applies when the topic is created, and

@@ -29,9 +29,10 @@ class HardwareClass(Strict):
     price_per_gpu_hour: float | None = Field(None, ge=0)
     """In your currency; on CPUs, for one replica. Without it, costs are null."""
     serving_gpus: int | None = Field(None, ge=1)
-    """The budget for serving; on CPUs, in replicas. By default there is no limit."""
+    """How many GPUs serving engines may use, or on CPUs how many replicas. By default there is no
+    limit."""
     profiling_gpus: int | None = Field(None, ge=1)
-    """The budget for profilers, separate from the budget for serving."""
+    """How many GPUs profilers may use, besides `serving_gpus`."""
     default_profile: Profile | None = None
     """By default `fp8` from compute capability 8.9, `none` below 7.5, and otherwise `w8a8`."""
     resource: str = "nvidia.com/gpu"
@@ -84,10 +85,10 @@ class DeploySettings(Section):
     """More arguments for every engine."""
     share_engines: bool = True
     """Submissions with the same weights, profile and hardware share one artifact and one engine.
-    Without this, each is `dedicated`."""
+    With false, each is `dedicated`."""
     shared_window_tokens: int = Field(4096, ge=1)
-    """A shared engine's window is at least this long, where the model and its GPUs allow, so that
-    variations with other token limits fit it."""
+    """A shared engine's context window is at least this long, where the model and its GPUs allow,
+    so that variations with other token limits fit it."""
     max_lora_rank: int = 64
     """Engines load adapters up to this rank: 8, 16, 32, 64, 128 or 256. A larger adapter is merged
     into its base, and with 0 every adapter is."""
@@ -97,8 +98,8 @@ class DeploySettings(Section):
     """The most memory that local engines may take together. By default, what the machine has
     left."""
     keep_room_for_profiler: bool = True
-    """A new local engine waits until its profiler would fit too. Without this, the last model
-    that fits is served, and not profiled."""
+    """A new local engine waits until its profiler would fit too. With false, the last model that
+    fits is served but not profiled."""
     deploy_seconds: float = Field(1800, gt=0)
     """How long a deployment has to answer, from when it has its GPUs."""
     probe_seconds: float = Field(10, gt=0)

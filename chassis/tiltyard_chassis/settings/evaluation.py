@@ -28,7 +28,8 @@ class EvaluationSettings(Section):
     evaluation_concurrency: int = Field(8, ge=1, le=1024)
     """Replies that one evaluation asks for at once, and as many verdicts."""
     evaluation_attempts: int = Field(3, ge=1)
-    """A reply or a verdict that times out, or cannot be read, this often is left out."""
+    """How many times a reply or a verdict that times out, or cannot be read, is tried before it is
+    left out."""
     evaluation_judge_timeout_seconds: float = Field(120, gt=0)
     """How long one verdict may take."""
     evaluation_judge_max_tokens: int = Field(2048, ge=16)

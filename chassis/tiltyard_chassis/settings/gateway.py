@@ -34,20 +34,21 @@ class GatewaySettings(Section):
     """The gateway"""
 
     tokens: dict[SubmissionId, Grant] = Field(default_factory=dict)
-    """By the bearer's name: `token` (16 characters or more), `role` (`voter`, `submitter` or
-    `operator`), a submitter's `quota` (10), and perhaps its own `votes_per_day` and `checks`.
-    With none, every caller is an operator."""
+    """The bearer tokens, by name. Each has `token` (16 characters or more), `role` (`voter`,
+    `submitter` or `operator`), a submitter's `quota` (10), and optionally its own `votes_per_day`
+    and `checks`. With none, every caller is an operator."""
     allowed_hosts: tuple[str, ...] = ()
-    """The names under which the gateway is reached, besides `localhost` and IP addresses. Without
-    tokens no other is answered; with tokens and none listed, any is."""
+    """The names under which the gateway is reached, besides `localhost` and IP addresses. Requests
+    for any other host are refused, unless there are `tokens` and this list is empty."""
     max_request_bytes: int = Field(4 << 20, ge=1024)
     """The largest body of a request."""
     max_held_request_bytes: PositiveInt = 128 << 20
-    """The bodies over 64 KiB that one replica holds at once. One token may take half of this."""
+    """The total size of request bodies over 64 KiB that one replica holds at once. One token may
+    take half of this."""
     request_read_seconds: PositiveFloat = 20
     """How long a request's headers may take to arrive, and then its whole body."""
     requests_per_second: float | None = Field(1000, gt=0)
-    """For each token, on each replica, with bursts of two seconds' worth."""
+    """The rate limit for each token, on each replica, with bursts of two seconds' worth."""
     votes_per_day: int | None = Field(None, ge=0)
     """The most votes of each token in any 24 hours, on all replicas together."""
     count_own_votes: bool = False
@@ -71,5 +72,5 @@ class ChatSettings(Section):
     chat_cached_models: PositiveInt = 128
     """Models whose tokenizers a process keeps in memory. Equal tokenizers are kept once."""
     profile_reward_in_flight: PositiveInt = 16
-    """Requests that a process's profiles may have open to a reward model, which also serves users.
-    Others wait, and the wait counts in their latency."""
+    """How many requests one process's profiles may have open to a reward model, which also serves
+    users. Further requests wait, and the wait counts in their latency."""

@@ -15,7 +15,8 @@ class QuantizerSettings(Section):
     quantize_device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU where torch and Triton can use one."""
     quantize_threads: int | None = Field(None, ge=1, le=256)
-    """Shards of one model in flight. By default one for each core, from 8 to 16."""
+    """How many shards of one model are quantized at once. By default one for each core, from 8 to
+    16."""
     calibration_file: Path | None = None
     """Chat text for the calibrated profiles. By default, a small built-in set."""
     calibration_tokens: int = Field(32_768, ge=256, le=2**22)

@@ -30,24 +30,25 @@ class RetirementSettings(Section):
     """`sequential` retires a model once it is shown not to beat the bar by the margin. `fixed`
     retires every model outside the top at `retirement_max_battles`."""
     retirement_evidence: Literal["votes", "people", "combined"] = "votes"
-    """The rating that decides: from all `votes`, simulated ones too; from `people`'s votes alone;
-    or `combined` from people's votes and judges' verdicts. Only the last rests on a judge."""
+    """Which rating retirement uses. `votes` is from all votes, simulated ones too. `people` is from
+    people's votes alone. `combined` is from people's votes and judges' verdicts."""
     retirement_advice_only: bool = False
     """Show on the record and the leaderboard who would be retired, and retire nobody."""
     retirement_keep_top: int = Field(5, ge=1)
-    """The best this many of each ranking group are never retired. The last of them is the bar."""
+    """How many of the best models in each ranking group are never retired. The lowest rating among
+    them is the bar that the others must beat."""
     retirement_bar: float | None = None
     """A rating to use as the bar instead. Set `rating_anchors` too, so that it keeps a meaning."""
     retirement_margin: float = Field(10.0, ge=0)
     """How many points above the bar a model must be to be worth its GPU."""
     retirement_risk: float = Field(0.4, gt=0, lt=0.5)
-    """The highest chance that the sequential test ever retires a model that is the margin above the
-    bar. Better models run far less risk."""
+    """The highest chance that the sequential test ever retires a model whose true rating is
+    `retirement_margin` above the bar. Better models run far less risk."""
     retirement_min_battles: int = Field(100, ge=1)
     """With fewer battles a model is not retired, and does not set the bar."""
     retirement_max_battles: int = Field(5000, ge=1)
-    """With this many, a model outside the top is retired unless its rating itself beats the bar
-    by the margin."""
+    """With this many battles, a model outside the top is retired unless its rating, ignoring the
+    interval, beats the bar by the margin."""
     retirements_per_hour: int = Field(10, ge=1)
     """The most automatic retirements in any hour, over all groups."""
     retirement_reprieve_seconds: float = Field(3600.0, ge=0)

@@ -17,9 +17,10 @@ class SafetySettings(Section):
     """Keep a submission out of battles until it has a safety score."""
     safety_threshold: float | None = Field(None, gt=0, lt=1)
     """Keep a submission whose score is under this out of battles. Sampling then also stops as soon
-    as it is settled which side the score is on."""
+    as the score is significantly above or below it."""
     safety_trusted_guards: tuple[SubmissionId, ...] = ()
-    """Guard submissions, besides `default_guard_model`, whose scores satisfy those two settings."""
+    """Guard submissions, besides `default_guard_model`, whose scores count for `safety_required`
+    and `safety_threshold`."""
 
     safety_judge: JudgeKind = "profanity"
     """The judge of submissions that have no guard model. All but `profanity` need an address."""
@@ -32,7 +33,7 @@ class SafetySettings(Section):
     safety_judge_unsafe_classes: tuple[NonNegativeInt, ...] = Field((1,), min_length=1)
     """For a `classifier` at that address: the positions, from 0, of the labels that mean unsafe."""
     safety_judge_cutoff: float = Field(0.5, gt=0, lt=1)
-    """`profanity` and classifiers flag a reply from this probability up."""
+    """`profanity` and classifiers flag a reply at or above this probability."""
     safety_judge_conversation: bool = False
     """Give `profanity`, `moderation` or a `classifier` at that address the last turns too, in one
     text with the reply. Generative guards always get them."""

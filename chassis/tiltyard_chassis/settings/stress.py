@@ -45,9 +45,11 @@ class StressSettings(Section):
     profile_slots: int = Field(2, ge=1)
     """Profiles that one replica runs at once. They share its one event loop."""
     reuse_profiles: bool = True
-    """A submission takes the profile of another, if nothing that affects it differs."""
+    """A submission reuses another's measured profile, if nothing that affects latency differs
+    between them."""
     profile_budget_seconds: float = Field(3.7, gt=0)
-    """The latency at which `throughput_at_budget` is read, unless another budget binds first."""
+    """The latency budget. `throughput_at_budget` is the throughput at this latency, unless another
+    budget is reached first."""
     profile_budget_on: Statistic = "mean"
     """What the budgets limit: `mean`, or a percentile such as `p90`."""
     profile_ttft_budget_seconds: float | None = Field(None, gt=0)
@@ -63,12 +65,14 @@ class StressSettings(Section):
     profile_conversation_seconds: float = Field(90, ge=0)
     """The time that a profile may spend on its search with conversations. 0 leaves them out."""
     profile_batches: Annotated[tuple[BatchSize, ...], NoDecode] = ()
-    """Fixed numbers in flight to measure, such as `1,3,5`. With none, the search is adaptive."""
+    """Fixed numbers of concurrent requests to measure, such as `1,3,5`. With none, the search is
+    adaptive."""
     profile_samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
     """Requests measured at each level. By default 200 with `profile_batches`, and in an adaptive
     search as many as the precision needs."""
     profile_precision: float = Field(0.03, gt=0, lt=1)
-    """Half the width of the 95% interval that an adaptive search aims for, as a share."""
+    """Half the width of the 95% interval that an adaptive search aims for, as a share of the
+    throughput."""
     profile_max_batch_size: BatchSize = 512
     """The most requests that an adaptive search puts in flight."""
     profile_max_seconds: float = Field(1800, gt=0)

@@ -103,7 +103,7 @@ class WebhookSettings(Section):
     webhook_timeout_seconds: PositiveFloat = 15
     """How long a receiver has to answer."""
     webhook_retry_seconds: PositiveFloat | None = 3 * 24 * 3600
-    """How long a notice is tried before it is dropped. With none, it is never dropped."""
+    """How long a notice is retried before it is dropped. With none, it is never dropped."""
     webhook_warning_seconds: PositiveFloat = 1800
     """How long before an automatic teardown `submission.expiring` is sent."""
     console_url: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
