@@ -64,9 +64,9 @@ def keda_lag(site, service):
     async def lag(trigger):
         options = {"bootstrap_servers": trigger["bootstrapServers"], "enable_auto_commit": False}
         async with AIOKafkaConsumer(**options, group_id=trigger["consumerGroup"]) as consumer:
-            ends = await consumer.end_offsets(
-                [TopicPartition(trigger["topic"], n) for n in range(3)]
-            )
+            topic = trigger["topic"]
+            count = 1 if topic.endswith(Topic.CONTROL) else 3
+            ends = await consumer.end_offsets([TopicPartition(topic, n) for n in range(count)])
             return sum([end - (await consumer.committed(each) or 0) for each, end in ends.items()])
 
     triggers = site.manifests["ScaledObject", f"yard-{service}"]["spec"]["triggers"]
