@@ -150,7 +150,9 @@ def holds_a_token(start: bytes) -> bool:
         event = event + line[5:] if line[:5] == b"data:" else b""
         if event:
             with suppress(*_UNREADABLE):
-                if any(choice.has_token for choice in _DECODER.decode(event).choices or ()):
+                choices = _DECODER.decode(event).choices or ()
+                # A reply of one token may have no text, if that is part of a character.
+                if any(each.has_token or each.finish_reason == "length" for each in choices):
                     return True
                 event = b""
     return False
