@@ -28,7 +28,7 @@ from tiltyard_engine.models.loading import load
 from tiltyard_quantizer.planning.profiles import WEIGHT_TYPES
 
 MOST_ERROR, MOST_UNQUANTIZED = 0.2, 0.002
-DAMAGED_LAYER, ADAPTER_STRENGTH, SECONDS = 15, 0.004, 1800
+DAMAGED_LAYER, ADAPTER_STRENGTH, SECONDS = 15, 0.012, 1800
 
 
 class Bench:
