@@ -115,8 +115,10 @@ class Bench:
             plain_adapter(self.source, self.site.models / str(seed), seed=seed, **options)
             for seed in (1, 2)
         )
-        record = self.measure("adapter", model_repo=str(own), profile="w4a16")
-        self.report("adapter on w4a16", record)
+        # vLLM's CPU build loads no adapters for w8a8, and runs four bits only on some CPUs.
+        profile = "none" if self.site.settings.engine == "vllm" else "w4a16"
+        record = self.measure("adapter", model_repo=str(own), profile=profile)
+        self.report(f"adapter on {profile}", record)
         serve_another_adapter(self.site, record, other)
         self.report("  wrong adapter", self.again("adapter"), "wrong_adapter")
 
