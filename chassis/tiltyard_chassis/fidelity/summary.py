@@ -23,6 +23,8 @@ USUAL_LIMITS = {
 parameters, and larger models lose less."""
 _ADAPTER_MARGIN = 1.1
 """Rounding can undo part of a weak adapter by chance, so the base must be clearly the closer."""
+_STRONG_ADAPTER = 0.25
+"""A strong adapter moves predictions by this share of the engine's distance from the base."""
 
 
 class _Mean(NamedTuple):
@@ -55,7 +57,12 @@ def compare(
     if base is not None:
         from_base = divergences(base, served)
         base_kl = _mean(from_base, conversation).value
-        excess = _mean(each - _ADAPTER_MARGIN * from_base, conversation)
+        effect = _mean(divergences(original, base), conversation).value
+        if effect > _STRONG_ADAPTER * base_kl:
+            # The right adapter brings the engine closer than the base by about its whole effect.
+            excess = _mean(each - from_base + effect / 4, conversation)
+        else:
+            excess = _mean(each - _ADAPTER_MARGIN * from_base, conversation)
         flag = "wrong_adapter" if excess.value > max(excess.margin, 1e-4) else flag
     # A divergence is positive and skewed, so its interval is symmetric in its logarithm.
     factor = exp(kl.margin / kl.value) if kl.value else 1

@@ -93,6 +93,7 @@ def test_a_wrong_or_missing_adapter_is_flagged_even_under_larger_rounding_errors
 
     assert [flag(own), flag(other), flag(0)] == [None, "wrong_adapter", "wrong_adapter"]
     assert flag(own / 100, own / 100) is None
+    assert [flag(own * share) for share in (0.3, 0.8)] == ["wrong_adapter", None]
 
 
 def test_a_stored_reference_reads_back_unless_it_is_damaged(tmp_path):
