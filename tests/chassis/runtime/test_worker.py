@@ -115,7 +115,7 @@ async def test_a_slow_store_is_not_held_against_the_model(models, monkeypatch):
     run_blocking = Process.run_blocking
 
     async def slowly(process, work):
-        await asyncio.sleep(200 if process.service == "stress" else 0)
+        await asyncio.sleep(150 if process.service == "stress" else 0)
         return await run_blocking(process, work)
 
     monkeypatch.setattr(Process, "run_blocking", slowly)
