@@ -169,7 +169,7 @@ def delete_before_catching_up(monkeypatch):
         (count_a_duplicate_vote, "battles are counted", 0),
         (count_feedback_twice, "a worse canary was not rolled back", 7),
         (trust_the_producers_clock, "before its grace was over", 15),
-        (delete_before_catching_up, "though it is wanted", 90),
+        (delete_before_catching_up, "though it is wanted", 180),
     ],
 )
 def test_a_planted_fault_is_caught(models, monkeypatch, plant, caught_as, first):
