@@ -11,6 +11,8 @@ from itertools import count
 from unittest.mock import patch
 
 from tests.simulation.canaries import CanaryTrial
+from tests.simulation.endpoints import endpoint_settings
+from tests.simulation.evaluations import JUDGE, EvaluationTrial
 from tests.simulation.outside import Engine
 from tests.simulation.process import Faults
 from tests.simulation.world import SERVICES, GuaranteeBrokenError, open_world
@@ -113,6 +115,7 @@ class Story:
         self.deactivated_at, self.struck = {}, Counter()
         self.garbage, self.numbers = 0, count()
         self.canary = CanaryTrial(self, OPERATOR)
+        self.evaluation = EvaluationTrial(self, OPERATOR)
         world.each_step = self.check_step
 
     async def storm(self):
@@ -128,7 +131,7 @@ class Story:
         deeds = [self.submit] * draw.randint(2, 4) + [self.order] * 7 + [self.vote] * 6
         deeds += [self.producers_order] * 2 + [self.replace_all] * draw.randint(0, 1)
         deeds += [self.protect, self.experiment, self.brake, self.litter, self.retry]
-        deeds += [self.canary.run]
+        deeds += [self.canary.run, self.evaluation.run]
         deeds += [self.kill_engine, self.hang_replica, self.redeploy_service, self.forbid]
         deeds += [self.redeploy] * 3 * (world.settings.cluster == "kserve")
         async with task_group() as tasks:
@@ -292,6 +295,7 @@ class Story:
             if experiment.status == "running" and any(arm.controls.teardown for arm in arms):
                 world.complain("a running experiment lost an arm")
         self.canary.check_step()
+        self.evaluation.check_step()
         engines = [each for each in world.engines.values() if each.submission_id != "nobody"]
         serving = sum(each.gpus for each in engines if each.terms.role == "serving")
         if serving > SERVING_GPUS and not world.stale_workers:
@@ -312,7 +316,7 @@ class Story:
         busy = any(not (record_of(each).settled or waits(each)) for each in live)
         expiring = any(each.idle_since or each.failure or each.unhealthy for each in live)
         hung = any(each.hung for engine in self.world.engines.values() for each in engine.replicas)
-        return not (busy or expiring or hung)
+        return self.evaluation.at_rest and not (busy or expiring or hung)
 
     async def rest(self):
         world = self.world
@@ -358,6 +362,7 @@ class Story:
         require(f"{world.installation}/who/knows" in world.files, "an unknown folder was deleted")
         self.check_sharing(wanted, kept)
         await self.canary.check_rest()
+        self.evaluation.check_rest()
         battles = Counter(name for pair in self.votes.values() for name in pair)
         counted = {name: rating.num_battles for name, rating in view.ratings.items()}
         require(counted == battles, f"{counted} battles are counted, and {battles} were fought")
@@ -415,6 +420,8 @@ async def _tell(models, seed):
         "hardware": {"gpu": gpu},
         "snapshot_records": 10 if seed % 2 else None,
         "measure_fidelity": True,
+        "endpoints": endpoint_settings(JUDGE),
+        "evaluation_deadline_seconds": 200,
         "grace_seconds": 12,
         "short_grace_seconds": 3,
         "failed_seconds": 25,

@@ -9,6 +9,7 @@ import pytest
 
 from tests.simulation.endpoints import endpoint_settings
 from tests.simulation.engines import VirtualEngines
+from tests.simulation.judge_prompts import shown
 from tests.simulation.world import open_world
 from tests.support.virtual import ok, submit
 from tiltyard_schemas import Evaluated, JudgedRating
@@ -19,13 +20,6 @@ SPEC = {"skip": ["profile", "safety"], "generation_params": {"best_of": 1, "stop
 
 def questions(count):
     return [f"Question {number}?" for number in range(count)]
-
-
-def shown(body):
-    """The code and the two replies in a judge's prompt."""
-    prompt = body["messages"][-1]["content"]
-    code = re.findall(r"VERDICT-(\w+): X", prompt)[-1]
-    return code, *re.findall(rf"<reply-.-{code}>\n(.*?)\n</reply-.-{code}>", prompt, re.DOTALL)
 
 
 def fair_verdict(body):

@@ -6,8 +6,9 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from tests.simulation.judge_prompts import shown
 from tests.support.engines import save_tiny_llama
-from tests.support.evaluations import SPEC, fair_verdict, reply_of, shown
+from tests.support.evaluations import SPEC, fair_verdict, reply_of
 from tests.support.virtual import ok, refused, submit, virtual
 from tiltyard_scorer.evaluation.padding import is_padded
 from tiltyard_scorer.evaluation.prompt import Question
