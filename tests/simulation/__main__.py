@@ -34,6 +34,7 @@ def main():
         models = save_models(folder)
         gc.disable()
         for seed in seeds:
+            envelope.decode.cache_clear()
             gc.collect()
             if seed - seeds[0] < 2:
                 # What the first seed imports stays for good.

@@ -22,7 +22,7 @@ class EvaluationTrial:
         self.story, self.world, self.operator = story, story.world, operator
         self.desk, self.judge = story.gateway.evaluations, story.world.endpoints[JUDGE]
         self.judge.reply = later_name_wins
-        self.acknowledged = self.cancelled = self.waited_in_vain = False
+        self.acknowledged = self.cancelled = self.hung = self.queued = False
         self.folded, self.read, self.deactivations = {}, 0, {}
 
     @property
@@ -68,7 +68,9 @@ class EvaluationTrial:
         if ended or not (evaluation := self.evaluation):
             return
         candidates = [world.state.get(name) for name in evaluation.submissions]
-        self.waited_in_vain = any(each.status == "pending" for each in candidates)
+        # A replica that hangs before a deployer has seen it answer is given a start's whole time.
+        self.hung |= any(e.hung for each in world.engines.values() for e in each.replicas)
+        self.queued = any(each.status == "pending" for each in candidates)
         for each in (e for e in candidates if evaluation.hold in e.controls.holds):
             now = (each.controls.deactivation, each.controls.teardown)
             deactivation, teardown = self.deactivations.setdefault(each.id, now)
@@ -87,7 +89,7 @@ class EvaluationTrial:
             case Evaluated() as result:
                 self._check_result(result)
             case EvaluationFailed(cause=cause):
-                fair = FAIR_FAILURES + ("evaluation_deadline_seconds",) * self.waited_in_vain
+                fair = FAIR_FAILURES + ("evaluation_deadline_seconds",) * (self.hung or self.queued)
                 if not any(each in cause for each in fair):
                     world.complain(f"the evaluation failed: {cause}")
             case _ if not self.cancelled:

@@ -102,7 +102,7 @@ class World:
         """How far an engine's likeliest token has fallen from the original's, in logits."""
         self.scored = []
         """The model of each request for prompt_logprobs."""
-        self._accepted, self._released = {}, {}
+        self._accepted, self._released, self._claimed = {}, {}, {}
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -163,8 +163,11 @@ class World:
                 self._accepted.setdefault(name, self.time)
         if isinstance(event.data, TornDown):
             self._check_gone(event.subject)
-        if (resource := self.state.claims.get(event.subject)) and resource.released:
-            self._released.setdefault(event.subject, self.time)
+        if resource := self.state.claims.get(event.subject):
+            for user, _ in resource.claims:
+                self._claimed.setdefault((resource.id, user), self.time)
+            if resource.released:
+                self._released.setdefault(event.subject, self.time)
         if isinstance(event.data, ResourceRemoved):
             self._check_removed(event.subject)
         self.each_step()
@@ -176,12 +179,12 @@ class World:
             self.complain(f"{name} is reported removed, and its resources are still there")
 
     def _check_gone(self, name):
-        """What a stale worker makes after the teardown was accepted is left to the sweep."""
+        """What a lagging worker makes or claims after the teardown was accepted is swept later."""
         made = [each.created for each in self.engines.values() if each.submission_id == name]
         made += [self.files[key][1] for key in self.under(artifact_folder(self.installation, name))]
-        claims = (user for each in self.state.claims.resources() for user, _ in each.claims)
-        left = name in claims and not self.stale_workers
-        if left or any(time <= self._accepted[name] for time in made):
+        for each in self.state.claims.resources():
+            made += [self._claimed[each.id, user] for user, _ in each.claims if user == name]
+        if any(time <= self._accepted[name] for time in made):
             self.complain(f"{name} is torndown, and its resources are still there")
 
     def under(self, folder):
@@ -282,6 +285,7 @@ async def open_world(models, seed=0, services=SERVICES, **settings):
     numbers, loop = count(), asyncio.get_running_loop()
     loop.set_task_factory(lambda loop, coro, **o: _OrderedTask(next(numbers), coro, loop=loop, **o))
     world = World(models, seed, settings)
+    _decode.cache_clear()
 
     def report_bugs(_, __, line):
         if line.get("exc_info"):
