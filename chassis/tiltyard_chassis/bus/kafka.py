@@ -14,11 +14,11 @@ from aiokafka import (
     TopicPartition,
     errors,
 )
-from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
 from tiltyard_chassis.bus import Message, Outgoing, Partition
 from tiltyard_chassis.bus.content_modes import STRUCTURED_HEADERS, structured
 from tiltyard_chassis.bus.kafka_access import client_options, translate_errors
+from tiltyard_chassis.bus.kafka_assignor import new_assignor
 from tiltyard_chassis.bus.kafka_compaction import Compaction
 from tiltyard_chassis.bus.kafka_cutover import read_naming, record_cutover
 from tiltyard_chassis.bus.kafka_topics import admin_client, ensure_topics, repair_retention
@@ -128,8 +128,7 @@ class KafkaBus:
             isolation_level="read_committed",
             # This is how soon a partition that was added is noticed.
             metadata_max_age_ms=session,
-            # Scaling then moves as few jobs as it can.
-            partition_assignment_strategy=(StickyPartitionAssignor,),
+            partition_assignment_strategy=(new_assignor(),),
         ) as consumer:
             member = _GroupMember(self, consumer)
             consumer.subscribe([self._prefix + topic for topic in topics], listener=member)
