@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tiltyard_gateway.console.charts import Estimate
+from tiltyard_gateway.console.plots.estimates import Estimate
 from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.events.evaluation import Evaluated
 from tiltyard_schemas.fold.evaluations import Evaluation

@@ -4,34 +4,34 @@ from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from tiltyard_gateway.console import (
-    arena_page,
-    batch_pages,
-    board_pages,
-    compare_page,
-    engine_pages,
-    evaluation_pages,
-    experiment_pages,
-    operations_page,
+from tiltyard_gateway.console.pages import (
+    arena,
+    batches,
+    board,
+    compare,
+    engines,
+    evaluations,
+    experiments,
+    operations,
     sign_in,
-    submission_pages,
-    submit_page,
+    submission,
+    submit,
 )
 from tiltyard_gateway.console.rendering import HEADERS
 from tiltyard_gateway.http.errors import RefusedError
 
 router = APIRouter(include_in_schema=False)
 for _pages in (
-    board_pages,
-    submit_page,
-    submission_pages,
-    compare_page,
-    batch_pages,
-    evaluation_pages,
-    experiment_pages,
-    engine_pages,
-    arena_page,
-    operations_page,
+    board,
+    submit,
+    submission,
+    compare,
+    batches,
+    evaluations,
+    experiments,
+    engines,
+    arena,
+    operations,
     sign_in,
 ):
     router.include_router(_pages.router)

@@ -3,7 +3,7 @@ from tests.support.console import NAME
 from tests.support.page_text import read_page
 from tests.support.traffic import BRIEF
 from tests.support.virtual import ok, record, submit, virtual
-from tiltyard_gateway.console import engine_pages
+from tiltyard_gateway.console.pages import engines
 from tiltyard_gateway.console.paging import Paging
 
 ONE_GPU = {"gpu": {"gpu": "Sim", "memory_gb": 80, "serving_gpus": 1}}
@@ -32,7 +32,7 @@ async def test_an_engine_shows_who_shares_it_and_why_another_waits(models, monke
         assert (first.startswith(NAME), second) == (True, "tuned")
         assert ["LoRA of rank" in each for each in page.column(table, "Weights")] == [False, True]
 
-        monkeypatch.setattr(engine_pages, "FIRST_SUBMISSIONS", 1)
+        monkeypatch.setattr(engines, "FIRST_SUBMISSIONS", 1)
         assert "Show all 2 submissions" in (await read_page(http, "/console/engines")).text
         assert len((await read_page(http, path)).column(table, "Submission")) == 2
 

@@ -13,7 +13,7 @@ from tests.support.traffic import (
     start_experiment,
 )
 from tests.support.virtual import TOKENS, bearer, cast, ok, virtual
-from tiltyard_gateway.console.charts import Estimate, TimeChart
+from tiltyard_gateway.console.plots.estimates import Estimate, TimeChart
 
 CANARY = "/console/canaries/prod"
 

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from tiltyard_gateway.console.plots import Plot, Point
+from tiltyard_gateway.console.plots.scatter import Plot, Point
 
 
 @pytest.mark.parametrize(("count", "spread"), [(3, 1), (12, 1), (50, 1), (50, 0)])

@@ -11,7 +11,7 @@ from tiltyard_gateway.actions import ACTIONS, OPTIONS, act, objection
 from tiltyard_gateway.console.deadlines import deadline_of
 from tiltyard_gateway.console.forms import PostingSubmitter, conversation_in, form_of, with_message
 from tiltyard_gateway.console.live_log import log_tail
-from tiltyard_gateway.console.plots import Plot, Point
+from tiltyard_gateway.console.plots.scatter import Plot, Point
 from tiltyard_gateway.console.rendering import page, redirect
 from tiltyard_gateway.console.spec_values import values_of
 from tiltyard_gateway.http.auth import Caller, Submitter

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
 from tiltyard_gateway.arena import experiments
-from tiltyard_gateway.console.charts import Estimate, TimeChart, axis_for
 from tiltyard_gateway.console.forms import PostingOperator, form_of
 from tiltyard_gateway.console.paging import Paging
+from tiltyard_gateway.console.plots.estimates import Estimate, TimeChart, axis_for
 from tiltyard_gateway.console.rendering import page, redirect
 from tiltyard_gateway.http.auth import Submitter
 from tiltyard_gateway.routes.control import Rollback, rollback

@@ -6,8 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from tiltyard_gateway.console.batch_results import results_of, shared_evaluation
-from tiltyard_gateway.console.charts import axis_for
 from tiltyard_gateway.console.paging import Paging
+from tiltyard_gateway.console.plots.estimates import axis_for
 from tiltyard_gateway.console.rendering import page
 from tiltyard_gateway.console.spec_values import Value
 from tiltyard_gateway.console.varied_fields import sort_key, varied_fields

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from tiltyard_gateway.console.plots import Axis
+from tiltyard_gateway.console.plots.scatter import Axis
 
 
 class Estimate(NamedTuple):

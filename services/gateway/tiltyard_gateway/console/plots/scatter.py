@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import ceil, floor, log10
 from typing import NamedTuple
 
-from tiltyard_gateway.console.plot_labels import Box, Label, place_labels
+from tiltyard_gateway.console.plots.labels import Box, Label, place_labels
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 424, 14, 226
 _RIGHT_MARGIN, _BOTTOM_MARGIN = 16, 42

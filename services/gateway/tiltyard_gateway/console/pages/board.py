@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from tiltyard_gateway.arena.leaderboard import LOWEST_FIRST, LeaderboardQuery
 from tiltyard_gateway.arena.ranking import Row, figure_of
 from tiltyard_gateway.console.forms import trimmed_label
-from tiltyard_gateway.console.plots import Axis, Plot, Point
+from tiltyard_gateway.console.plots.scatter import Axis, Plot, Point
 from tiltyard_gateway.console.rendering import HEADERS, page
 from tiltyard_gateway.http.auth import Submitter, Voter
 from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep

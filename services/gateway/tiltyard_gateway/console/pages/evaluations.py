@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 
 from tiltyard_gateway.console.batch_results import judged_estimates
-from tiltyard_gateway.console.charts import axis_for
 from tiltyard_gateway.console.judged_pairs import PairOutcome, pairs_of
 from tiltyard_gateway.console.paging import Paging
+from tiltyard_gateway.console.plots.estimates import axis_for
 from tiltyard_gateway.console.rendering import page, redirect
 from tiltyard_gateway.evaluations import owns
 from tiltyard_gateway.http.auth import Caller, Submitter

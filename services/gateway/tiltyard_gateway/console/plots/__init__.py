@@ -1,0 +1,1 @@
+"""These modules lay out the plots, which the templates draw as SVG."""
