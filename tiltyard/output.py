@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from math import floor, log10
 from operator import methodcaller
 from typing import Annotated
 
@@ -56,6 +57,17 @@ def figure(value: float | None, form: str = ".2f") -> str:
     A sentence leaves such a figure out instead.
     """
     return "-" if value is None else format(value, form)
+
+
+def money(amount: float | None) -> str:
+    """Formats a cost as the console does: cents, or three significant digits of a small amount."""
+    decimals = 2 - floor(log10(amount)) if amount and 0 < amount < 1 else 2
+    return figure(amount, f",.{decimals}f")
+
+
+def quantity(value: float) -> str:
+    """Formats hours or gigabytes with two decimals, and never rounds a little down to none."""
+    return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}"
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

@@ -174,3 +174,20 @@ def test_scale_gives_a_range_only_if_there_is_one(life, monkeypatch, capsys, low
     monkeypatch.setattr(Client, "_call", lambda *_, **__: scaled.model_dump(mode="json"))
     control.scale("loser", low, high)
     assert capsys.readouterr().out == f"loser will have {words}.\n"
+
+
+@pytest.mark.parametrize(
+    ("hours", "cost", "size", "cells"),
+    [
+        (0.002, 0.000123, 900_000, ["<0.01", "0.000123", "<0.01", "<0.01"]),
+        (0, 0, 0, ["0.00", "0.00", "0.00", "0.00"]),
+        (1234.5, 2345.678, 166_600_000, ["1,234.50", "2,345.68", "0.17", "1,234.50"]),
+        (1, None, 0, ["1.00", "-", "0.00", "1.00"]),
+    ],
+)
+def test_usage_never_shows_a_little_as_none(monkeypatch, capsys, hours, cost, size, cells):
+    total = {"key": "red", "submissions": 1, "cost": cost, "storage_bytes": size}
+    total |= {"gpu_hours": hours, "gpu_hours_saved": hours, "unpriced_gpu_hours": 0}
+    monkeypatch.setattr(Client, "_call", lambda *_, **__: [total])
+    read.usage()
+    assert capsys.readouterr().out.split()[-4:] == cells

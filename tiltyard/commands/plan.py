@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiltyard.commands.submit import fields_of
-from tiltyard.output import JsonFlag, print_result
+from tiltyard.output import JsonFlag, money, print_result
 
 if TYPE_CHECKING:
     from tiltyard.operations.forecast import EngineForecast, Forecast
@@ -107,7 +107,10 @@ def _engine_lines(engine: "EngineForecast") -> Iterator[tuple[str, str]]:
     if engine.cost_per_hour is None:
         yield "Cost", f"unknown: {held.hardware_class} has no price_per_gpu_hour"
     elif others:
-        whole = f"{engine.cost_per_hour * (len(others) + 1):,.2f}"
-        yield "Cost", f"{engine.cost_per_hour:,.2f} an hour, as its share of {whole}; nothing more"
+        whole = money(engine.cost_per_hour * (len(others) + 1))
+        yield (
+            "Cost",
+            f"{money(engine.cost_per_hour)} an hour, as its share of {whole}; nothing more",
+        )
     else:
-        yield "Cost", f"{engine.cost_per_hour:,.2f} an hour"
+        yield "Cost", f"{money(engine.cost_per_hour)} an hour"

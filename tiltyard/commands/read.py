@@ -8,7 +8,16 @@ import typer
 from tiltyard.client import Client
 from tiltyard.commands import options
 from tiltyard.commands.options import Name
-from tiltyard.output import JsonFlag, figure, plain, print_json, print_list, print_table
+from tiltyard.output import (
+    JsonFlag,
+    figure,
+    money,
+    plain,
+    print_json,
+    print_list,
+    print_table,
+    quantity,
+)
 from tiltyard.record_text import format_battles, print_record, status_of
 from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.api.reports import LogLine
@@ -94,10 +103,10 @@ def usage(
         (
             each.key,
             str(each.submissions),
-            f"{each.gpu_hours:,.2f}",
-            figure(each.cost, ",.2f") + "+" * bool(each.cost and each.unpriced_gpu_hours),
-            f"{each.storage_bytes / 1e9:,.2f}",
-            f"{each.gpu_hours_saved:,.2f}",
+            quantity(each.gpu_hours),
+            money(each.cost) + "+" * bool(each.cost and each.unpriced_gpu_hours),
+            quantity(each.storage_bytes / 1e9),
+            quantity(each.gpu_hours_saved),
         )
         for each in totals
     )
