@@ -17,6 +17,7 @@ from tiltyard_scorer.ratings.group_ratings import Group, rate_group
 
 LIVE = 10
 SPREAD = 25
+PILOT_LIMIT = 600
 DEFAULT = RetirementSettings()
 FIXED = RetirementSettings(retirement_policy="fixed")
 
@@ -64,23 +65,41 @@ def fixed_season(seed, models=100):
     return season(FIXED, seed, models, look_every=250, even_pairing=True)
 
 
+def at_equal_battles(battles, seeds, even_pairing):
+    """The fixed rule's seasons, with its limit lowered until they take `battles` on average."""
+
+    def seasons(limit, seeds):
+        policy = FIXED.model_copy(update={"retirement_max_battles": limit})
+        return [season(policy, seed, even_pairing=even_pairing) for seed in seeds]
+
+    pilot = mean(each.battles for each in seasons(PILOT_LIMIT, seeds[:5]))
+    limit = round(PILOT_LIMIT * battles / pilot)
+    return f"fixed at {limit:,}", seasons(limit, seeds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     seeds = range(parser.parse_args().seeds)
     ours = [season(DEFAULT, seed) for seed in seeds]
-    fixed = [fixed_season(seed) for seed in seeds]
-    print(f"{'':10}{'battles':>10}{'wrongly retired':>18}{'true mean of the five left':>29}")
-    for name, seasons in (("default", ours), ("fixed", fixed)):
+    battles = mean(each.battles for each in ours)
+    print(
+        f"{'':34}{'battles':>9}{'wrongly retired':>17}{'five left':>11}{'the default leads by':>22}"
+    )
+
+    def report(name, seasons):
         wrong = sum(each.wrongly for each in seasons) / sum(each.retired for each in seasons)
         battles, left = mean(each.battles for each in seasons), mean(each.left for each in seasons)
-        print(f"{name:10}{battles:10,.0f}{wrong:18.2%}{left:+29.2f}")
-    print(f"{'ideal':10}{mean(each.best for each in ours):+57.2f}")
-    share = sum(each.battles for each in ours) / sum(each.battles for each in fixed)
-    gains = [one.left - other.left for one, other in zip(ours, fixed, strict=True)]
-    error = stdev(gains) / len(gains) ** 0.5
-    print(f"The default needs {share:.1%} of the battles.")
-    print(f"Its five are {mean(gains):+.2f} points from the fixed rule's, with error {error:.2f}.")
+        gains = [one.left - other.left for one, other in zip(ours, seasons, strict=True)]
+        lead = f"{mean(gains):.1f} ± {stdev(gains) / len(gains) ** 0.5:.1f}"
+        print(f"{name:34}{battles:9,.0f}{wrong:17.2%}{left:+11.1f}{lead:>22}", flush=True)
+
+    report("default", ours)
+    report("fixed at 5,000, even pairing", [fixed_season(seed) for seed in seeds])
+    for pairing, even in (("even", True), ("gateway's", False)):
+        name, seasons = at_equal_battles(battles, seeds, even)
+        report(f"{name}, {pairing} pairing", seasons)
+    print(f"{'the truly best five':60}{mean(each.best for each in ours):+11.1f}")
 
 
 if __name__ == "__main__":
