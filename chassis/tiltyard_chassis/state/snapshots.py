@@ -5,12 +5,14 @@ submissions are folded from them at the start, and torn-down ones when they are 
 be deleted at any time, and one that does not match the bus or this release is ignored.
 """
 
+import mmap
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from copy import copy, deepcopy
 from datetime import datetime
+from tempfile import TemporaryFile
 
 import msgspec
 import structlog
@@ -38,24 +40,45 @@ COVERED = (
 
 Stored = tuple[Topic, datetime, bytes, bool]
 """A record's topic, timestamp and value, and whether it is only a checkpoint."""
-_RECORDS = msgspec.msgpack.Decoder(list[Stored])
+_RECORDS, _SHARES = msgspec.msgpack.Decoder(list[Stored]), msgspec.msgpack.Decoder(Shares)
 
 log = structlog.get_logger()
 
 
-class Snapshot(msgspec.Struct):
+class _PackedShares(Mapping[str, Shares]):
+    """Packed, they take a fifth of the memory. Few are ever read."""
+
+    def __init__(self, packed: Mapping[str, bytes]) -> None:
+        self._packed = packed
+
+    def __getitem__(self, name: str) -> Shares:
+        return _SHARES.decode(self._packed[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._packed)
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+
+class Snapshot(msgspec.Struct, forbid_unknown_fields=True):
     ends: dict[Partition, int] = {}
     last: dict[Partition, tuple[int, bytes]] = {}
     """The offset and digest of each partition's last record, which identify the bus."""
-    records: dict[str, bytes] = {}
+    records: dict[str, memoryview] = {}
+    """Those that were loaded are views of a file, and take memory only while they are read."""
     torn_down: dict[str, Summary] = {}
     ratings: dict[str, tuple[datetime, bytes]] = {}
     claims: list[tuple[datetime, bytes]] = []
     """These records of `claims` took effect, and are about what has not been removed."""
     removed: set[str] = set()
-    shares: dict[str, Shares] = {}
-    """This says who paid for each engine that has been removed."""
+    packed_shares: dict[str, bytes] = {}
     dead_letters: DeadLetterIndex = msgspec.field(default_factory=DeadLetterIndex)
+
+    @property
+    def shares(self) -> Mapping[str, Shares]:
+        """This says who paid for each engine that has been removed."""
+        return _PackedShares(self.packed_shares)
 
     def _stored(self, subject: str) -> list[Stored]:
         packed = self.records.get(subject)
@@ -87,9 +110,8 @@ class Snapshot(msgspec.Struct):
                 record = (message.topic, message.timestamp, message.value)
                 new[event.subject].append((*record, isinstance(event.data, Checkpoint)))
         for subject, more in new.items():
-            self.records[subject] = zlib.compress(
-                msgspec.msgpack.encode(self._stored(subject) + more)
-            )
+            packed = zlib.compress(msgspec.msgpack.encode(self._stored(subject) + more))
+            self.records[subject] = memoryview(packed)
         return set(new)
 
     def summarize(self, subject: str) -> None:
@@ -111,7 +133,8 @@ class Snapshot(msgspec.Struct):
             seen.add(event.identity)
         self.claims = [record for name, record in effective if name not in claims.removed]
         self.removed = claims.removed
-        self.shares = {name: each for name, each in claims.shares.items() if name in self.removed}
+        for name in sorted((claims.shares.keys() & self.removed) - self.packed_shares.keys()):
+            self.packed_shares[name] = msgspec.msgpack.encode(claims.shares[name])
 
     def copy(self) -> "Snapshot":
         """Returns a shallow copy, which shares the records' bytes."""
@@ -147,17 +170,29 @@ async def open_snapshot(bus: Bus, data: bytes | None) -> Snapshot:
     """Decodes a snapshot. Returns an empty one unless it is intact and of this release and bus."""
     if not data:
         return Snapshot()
-    body = memoryview(data)[8:]
-    try:
-        snapshot = (
-            msgspec.msgpack.decode(body, type=Snapshot) if data[:8] == checksum(body) else None
-        )
-    except msgspec.DecodeError:
-        snapshot = None
+    body, snapshot = memoryview(data)[8:], None
+    if data[:8] == checksum(body):
+        with suppress(msgspec.DecodeError):
+            snapshot = _decode(body)
     if snapshot and await _matches(bus, snapshot):
         return snapshot
     log.info("The snapshot is of another release or bus. Reading the topics whole.")
     return Snapshot()
+
+
+def _decode(body: memoryview) -> Snapshot:
+    """Most of a snapshot is the records of the torn-down, which are seldom read again."""
+    try:
+        with TemporaryFile() as file:
+            file.write(body)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:
+        # A full disk must not keep a service from starting.
+        return msgspec.msgpack.decode(body, type=Snapshot)
+    snapshot = msgspec.msgpack.decode(mapped, type=Snapshot)
+    mapped.madvise(mmap.MADV_DONTNEED)
+    return snapshot
 
 
 async def _matches(bus: Bus, snapshot: Snapshot) -> bool:

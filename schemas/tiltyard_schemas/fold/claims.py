@@ -4,9 +4,10 @@ An event that is void stays void, and a repeated one changes nothing. So a snaps
 the void events, and those of what has been removed.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping
 from datetime import datetime
+from typing import cast
 
 from tiltyard_schemas.envelope import Event, Payload
 from tiltyard_schemas.events.claims import (
@@ -59,13 +60,13 @@ class Claims:
         self.engines: dict[str, SharedEngine] = {}
         self.removed: set[str] = set()
         """These names are in neither table any more, and are never used again."""
-        self.shares: dict[str, Shares] = {}
+        self.shares: MutableMapping[str, Shares] = {}
         """This says who paid for each engine, removed or not."""
         self._placements: defaultdict[str, dict[int, str]] = defaultdict(dict)
 
-    def restore(self, removed: set[str], shares: dict[str, Shares]) -> None:
+    def restore(self, removed: set[str], shares: Mapping[str, Shares]) -> None:
         """Takes what is left of removed resources. Call it before any event is applied."""
-        self.removed, self.shares = set(removed), dict(shares)
+        self.removed, self.shares = set(removed), ChainMap({}, cast(dict[str, Shares], shares))
         for name, each in shares.items():
             for submission_id, attempt in each.closed:
                 self._placements[submission_id][attempt] = name

@@ -22,7 +22,7 @@ class Interval(NamedTuple):
     cpu_replicas: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Shares:
     """The last submission to leave pays until the engine is gone, so that the shares sum to it."""
 

@@ -254,10 +254,12 @@ class Submission(DeploymentOwner):
     @property
     def unhealthy(self) -> str | None:
         """Says why its serving deployment does not answer, if it should be answering."""
+        if self.ended:
+            return None
         engine = self.engine
         if not (self.health or (engine and engine.health)):
             return None
-        if not (deployed := self.deployed()) or self.ended or self.failure:
+        if not (deployed := self.deployed()) or self.failure:
             return None
         # On a shared engine, its own reports are about its adapter.
         own = self.reported_fault(self.spec.endpoint or deployed.deployment)

@@ -1,11 +1,14 @@
 import asyncio
+from functools import partial
 
 import pytest
 
-from tests.simulation.world import open_world
+from tests.simulation.world import SERVICES, open_world
 from tests.support.virtual import cast, ok, submit, virtual
+from tiltyard_chassis.state import snapshots
 from tiltyard_chassis.state.snapshots import key_of
 from tiltyard_schemas import SafetyFailed, Topic
+from tiltyard_schemas.fold import archived
 from tiltyard_schemas.fold.archived import Archived
 
 PATHS = [
@@ -64,3 +67,31 @@ async def test_a_snapshot_that_does_not_fit_is_passed_over(models, fault):
         async with world.gateway() as fresh:
             assert not fresh.context.view.snapshot.records
             assert ok(await fresh.get("/submissions/gone"))["spec"]["labels"] == {"team": "red"}
+
+
+@virtual
+async def test_a_start_and_the_lists_fold_no_torn_down_submission(models):
+    """Folding each of 10,000 takes ten seconds."""
+    async with open_world(models, snapshot_records=1) as world:
+        async with world.gateway() as http:
+            await with_history(world, http)
+        await world.stop()
+        archived._folded.cache_clear()
+        world.start(*SERVICES)
+        async with world.gateway() as http:
+            await asyncio.sleep(60)
+            for path in ("/", "/leaderboard", "/usage"):
+                assert (await http.get(path)).is_success
+            assert archived._folded.cache_info().misses == 0
+            ok(await http.get("/submissions/gone"))
+            assert archived._folded.cache_info().misses == 1
+
+
+@virtual
+async def test_a_snapshot_is_used_though_the_disk_is_full(models, monkeypatch):
+    async with open_world(models, snapshot_records=1) as world, world.gateway() as whole:
+        await with_history(world, whole)
+        monkeypatch.setattr(snapshots, "TemporaryFile", partial(open, "/dev/full", "wb"))
+        async with world.gateway() as quick:
+            assert quick.context.view.snapshot.torn_down
+            await same_answers(whole, quick)

@@ -84,6 +84,8 @@ class PairCounts:
         )
 
     def where(self, rows: NDArray[np.bool_]) -> "PairCounts":
+        if rows.all():
+            return self
         return PairCounts(self.models, self.first[rows], self.second[rows], self.outcomes[rows])
 
     def among(self, models: Sequence[str]) -> "PairCounts":
