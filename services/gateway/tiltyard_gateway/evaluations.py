@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from datetime import datetime, timedelta
 
 from tiltyard_chassis.evaluations.plans import check_plan, plan_of
 from tiltyard_chassis.evaluations.registry import Evaluations
@@ -16,12 +17,15 @@ from tiltyard_schemas.events.evaluation_requests import as_events
 from tiltyard_schemas.events.transcripts import ReplyGiven, VerdictGiven
 from tiltyard_schemas.fold.evaluations import Evaluation, EvaluationStatus
 
+_KEPT_FOR = timedelta(minutes=5)
+
 
 class EvaluationDesk:
     def __init__(self, context: Context) -> None:
         self._context, self.registry = context, Evaluations(context)
         # Without these, two requests could take a quota's last slot, or many fill the memory.
         self._admitting, self._reading = asyncio.Lock(), asyncio.Lock()
+        self._kept: tuple[str, datetime, list[JudgedConversation]] | None = None
 
     async def find(self, name: str) -> Evaluation:
         await self.registry.catch_up()
@@ -105,6 +109,19 @@ class EvaluationDesk:
             raise RefusedError(
                 409, f"The evaluation {evaluation.id} is {evaluation.status}.", "It holds nothing."
             )
+
+    async def kept_transcript(
+        self, caller: Caller, evaluation: Evaluation
+    ) -> list[JudgedConversation]:
+        """Keeps the last finished transcript for a while, so that paging does not reread it."""
+        _must_own(caller, evaluation)
+        now, is_final = self._context.clock.now(), evaluation.status == "done"
+        if self._kept and self._kept[0] == evaluation.id and now < self._kept[1]:
+            return self._kept[2]
+        transcript = await self.transcript(caller, evaluation)
+        if is_final:
+            self._kept = (evaluation.id, now + _KEPT_FOR, transcript)
+        return transcript
 
     async def transcript(self, caller: Caller, evaluation: Evaluation) -> list[JudgedConversation]:
         """Returns each conversation that has a reply, in the order of judging."""

@@ -3,8 +3,9 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tiltyard_chassis.capacity.expiry import teardown_time
+from tiltyard_chassis.capacity.expiry import expiries, teardown_time
 from tiltyard_chassis.runtime.context import Context
+from tiltyard_schemas import TeardownRequested
 from tiltyard_schemas.fold.submission import Submission
 
 _LATEST = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
@@ -27,3 +28,13 @@ def deadline_of(context: Context, submission: Submission) -> Deadline | None:
     now = context.clock.now().timestamp()
     time = teardown_time(context.view.state, submission, context.settings, now)
     return None if time is None else deadline_in(context, time - now)
+
+
+def overdue(context: Context) -> list[str]:
+    """Returns the submissions whose time is up, which only a pause keeps from their teardown."""
+    view, now = context.view, context.clock.now().timestamp()
+    return [
+        each.submission_id
+        for each in expiries(view.state, view.ratings, context.settings)
+        if each.time <= now and isinstance(each.request, TeardownRequested)
+    ]

@@ -53,6 +53,13 @@ _REWORDINGS = [
         r"use --zero-if-missing": "count a user with no value as 0",
         r"In a clone of Tiltyard, run: pip install \S*\[([\w,]*)\]\S*": r"Ask an operator to "
         r"install Tiltyard with its \1 extra.",
+        r"Run:? git lfs pull\.?": "Fetch the real file with Git LFS, and try again.",
+        r"Unset HF_HUB_OFFLINE, or run: hf download \S+": "Ask an operator to download it into "
+        "that cache, or to let the quantizer reach the Hub.",
+        r"Check nvidia-smi and CUDA_VISIBLE_DEVICES": "Ask an operator to check the quantizer's "
+        "GPUs and their driver",
+        r"with `assistant: true`": "with “Serve it as an assistant” ticked",
+        r"with `merge_adapter: true`": "with “Merge the adapter into its base” ticked",
         r"Open one with POST /battles": "Send your message again",
         r"/openapi\.json describes the routes": "Check the address",
         r"see each one's ineligible_reason on the leaderboard": "see on the leaderboard why each "

@@ -1,9 +1,12 @@
 """A long list is shown a page at a time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import Annotated, NamedTuple, Self, TypeVar
+
+from fastapi import Query
 
 T = TypeVar("T")
+Offset = Annotated[int, Query(ge=0)]
 
 
 class Paging(NamedTuple):

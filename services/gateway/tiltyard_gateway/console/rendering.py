@@ -59,7 +59,8 @@ def _period(seconds: float) -> str:
 
 
 def _size(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / scale:,.1f} {unit}"
 
 
 def _when(time: datetime) -> str:
@@ -106,8 +107,8 @@ def page(
 def _linker(request: Request) -> Callable[..., str]:
     def link(**changes: object) -> str:
         """Returns this page's query string with the changes applied."""
-        query = {**request.query_params, **changes}
-        return "?" + urlencode({name: value for name, value in query.items() if value})
+        kept = [each for each in request.query_params.multi_items() if each[0] not in changes]
+        return "?" + urlencode([each for each in (*kept, *changes.items()) if each[1]])
 
     return link
 

@@ -11,9 +11,11 @@ from fastapi import APIRouter, Request, Response
 from tiltyard_gateway.arena.leaderboard import LOWEST_FIRST, LeaderboardQuery
 from tiltyard_gateway.arena.ranking import Row, figure_of
 from tiltyard_gateway.console.forms import trimmed_label
+from tiltyard_gateway.console.paging import Paging
 from tiltyard_gateway.console.plots.scatter import Axis, Plot, Point
 from tiltyard_gateway.console.rendering import HEADERS, page
-from tiltyard_gateway.http.auth import Submitter, Voter
+from tiltyard_gateway.console.visits import SubmitterVisit
+from tiltyard_gateway.http.auth import Voter
 from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep
 from tiltyard_gateway.routes.submissions import Listing
 from tiltyard_schemas import Status
@@ -31,11 +33,15 @@ AGAINST = {
 
 def _filters(request: Request, known: Sequence[str]) -> dict[str, Any]:
     """Returns the known query parameters, without the empty ones that a form sends."""
-    typed = request.query_params.items()
-    given: dict[str, Any] = {k: v.strip() for k, v in typed if v.strip() and k in known}
-    if "label" in given:
-        given["label"] = trimmed_label(given["label"])
-    return given | {name: [given[name]] for name in ("status", "label") if name in given}
+    given: dict[str, Any] = {}
+    for name, text in request.query_params.multi_items():
+        if name not in known or not (text := text.strip()):
+            continue
+        if name in ("status", "label"):
+            given.setdefault(name, []).append(trimmed_label(text) if name == "label" else text)
+        else:
+            given[name] = text
+    return given
 
 
 def _board_query(request: Request) -> LeaderboardQuery:
@@ -50,7 +56,8 @@ async def leaderboard(
 ) -> Response:
     query = _board_query(request)
     rows = gateway.leaderboard.rows(query)
-    shown = [Standing(**row) for row in rows[query.offset :][:ROWS]]
+    paging = Paging.of(rows, query.offset, ROWS)
+    shown = [Standing(**row) for row in paging.rows(rows)]
     ends = [e for row in shown if not row.flag for e in (row.ci_low, row.ci_high) if e is not None]
     against = against if against in AGAINST else next(iter(AGAINST))
     return page(
@@ -59,7 +66,7 @@ async def leaderboard(
         "leaderboard",
         query=query,
         rows=shown,
-        total=len(rows),
+        paging=paging,
         judged=any(each.combined_evidence for each in shown),
         several_scales=several_scales(shown),
         notes=list(evidence_notes(shown, gateway.leaderboard.judges())),
@@ -69,7 +76,6 @@ async def leaderboard(
         scale=Axis("", ends, 4, 116) if ends else None,
         against=against,
         plots=_trade_offs(rows, against),
-        most_points=ROWS,
     )
 
 
@@ -123,11 +129,10 @@ def _cell(value: object) -> object:
 
 
 @router.get("/console/submissions")
-async def submissions(
-    request: Request, caller: Submitter, _: CurrentDep, gateway: GatewayDep
-) -> Response:
-    query = Listing(**_filters(request, ("status", "owner", "label", "offset")), limit=ROWS)
-    chosen = gateway.select(query)
-    records = [gateway.record(each) for each in chosen[query.offset :][:ROWS]]
-    values = {"query": query, "records": records, "total": len(chosen)}
-    return page(request, caller, "submissions", 200, **values, statuses=get_args(Status))
+async def submissions(visit: SubmitterVisit) -> Response:
+    query = Listing(**_filters(visit.request, ("status", "owner", "label", "offset")))
+    chosen = visit.gateway.select(query)
+    paging = Paging.of(chosen, query.offset, ROWS)
+    records = [visit.gateway.record(each) for each in paging.rows(chosen)]
+    values = {"query": query, "records": records, "paging": paging}
+    return visit.page("submissions", **values, statuses=get_args(Status))

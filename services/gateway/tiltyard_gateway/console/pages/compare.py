@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
-from tiltyard_gateway.console.rendering import page
 from tiltyard_gateway.console.spec_values import values_of
-from tiltyard_gateway.http.auth import Submitter
-from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep
+from tiltyard_gateway.console.visits import SubmitterVisit
 from tiltyard_schemas.fold.state import State
 from tiltyard_schemas.fold.submission import Submission
 
@@ -31,24 +29,17 @@ def _named(state: State, name: str) -> Submission | str:
 
 
 @router.get("/compare")
-async def compare(
-    request: Request,
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
-    a: str = "",
-    b: str = "",
-) -> Response:
-    state, typed = context.view.state, {"a": a, "b": b}
+async def compare(visit: SubmitterVisit, a: str = "", b: str = "") -> Response:
+    state, typed = visit.context.view.state, {"a": a, "b": b}
     found = {field: _named(state, name.strip()) for field, name in typed.items() if name.strip()}
     problems = {field: each for field, each in found.items() if isinstance(each, str)}
     values: dict[str, Any] = {"typed": typed, "problems": problems, "records": None}
     values["known"] = sorted(each.id for each in state.live())[:SUGGESTIONS]
     match [each for each in found.values() if not isinstance(each, str)]:
         case [first, second]:
-            await gateway.details.catch_up()
+            await visit.gateway.details.catch_up()
             left, right = values_of(first.spec), values_of(second.spec)
-            values["records"] = [gateway.record(first), gateway.record(second)]
+            values["records"] = [visit.gateway.record(first), visit.gateway.record(second)]
             values["differences"] = [(k, left[k], right[k]) for k in left if left[k] != right[k]]
-            values["met"] = gateway.details.head_to_head(first.id, second.id)
-    return page(request, caller, "compare", 404 if problems else 200, **values)
+            values["met"] = visit.gateway.details.head_to_head(first.id, second.id)
+    return visit.page("compare", 404 if problems else 200, **values)

@@ -1,19 +1,20 @@
 """These pages list evaluations, and show one's result, and its replies with the judge's reasons."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Response
 
 from tiltyard_gateway.console.batch_results import judged_estimates
 from tiltyard_gateway.console.judged_pairs import PairOutcome, pairs_of
-from tiltyard_gateway.console.paging import Paging
+from tiltyard_gateway.console.paging import Offset, Paging
 from tiltyard_gateway.console.plots.estimates import axis_for
-from tiltyard_gateway.console.rendering import page, redirect
+from tiltyard_gateway.console.rendering import redirect
+from tiltyard_gateway.console.visits import SubmitterVisit
 from tiltyard_gateway.evaluations import owns
 from tiltyard_gateway.http.auth import Caller, Submitter
 from tiltyard_gateway.http.errors import RefusedError, status_of
-from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep
+from tiltyard_gateway.routes.dependencies import GatewayDep
 from tiltyard_schemas.api.evaluations import EvaluationRecord
 from tiltyard_schemas.events.evaluation import Evaluated
 from tiltyard_schemas.fold.evaluations import Evaluation, EvaluationStatus
@@ -26,20 +27,15 @@ BASELINE_RATING = 1000
 
 @router.get("")
 async def evaluations(
-    request: Request,
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
+    visit: SubmitterVisit,
     candidate: str = "",
     status: EvaluationStatus | Literal[""] = "",
-    offset: Annotated[int, Query(ge=0)] = 0,
+    offset: Offset = 0,
 ) -> Response:
-    among = context.view.state.resolve(candidate.strip()) or None
-    chosen = await gateway.evaluations.select(among, status or None)
+    among = visit.context.view.state.resolve(candidate.strip()) or None
+    chosen = await visit.gateway.evaluations.select(among, status or None)
     paging = Paging.of(chosen, offset, EVALUATIONS)
-    return page(
-        request,
-        caller,
+    return visit.page(
         "evaluations",
         evaluations=paging.rows(chosen),
         paging=paging,
@@ -55,19 +51,15 @@ def _heading(caller: Caller, evaluation: Evaluation) -> dict[str, Any]:
 
 
 @router.get("/{name}")
-async def show(
-    name: str, request: Request, caller: Submitter, _: CurrentDep, gateway: GatewayDep
-) -> Response:
-    evaluation = await gateway.evaluations.find(name)
-    lines = await gateway.history.logs(evaluation.log_subject)
+async def show(name: str, visit: SubmitterVisit) -> Response:
+    evaluation = await visit.gateway.evaluations.find(name)
+    lines = await visit.gateway.history.logs(evaluation.log_subject)
     ending = evaluation.ending
     estimates = judged_estimates(ending) if isinstance(ending, Evaluated) else {}
     axis = axis_for("Judged rating", estimates.values(), BASELINE_RATING) if estimates else None
-    return page(
-        request,
-        caller,
+    return visit.page(
         "evaluation",
-        **_heading(caller, evaluation),
+        **_heading(visit.caller, evaluation),
         estimates=estimates,
         axis=axis,
         reference=BASELINE_RATING,
@@ -86,20 +78,17 @@ def _candidates(evaluation: Evaluation) -> list[str]:
 @router.get("/{name}/replies")
 async def replies(
     name: str,
-    request: Request,
-    caller: Submitter,
-    _: CurrentDep,
-    gateway: GatewayDep,
+    visit: SubmitterVisit,
     one: str = "",
     other: str = "",
     outcome: PairOutcome | Literal[""] = "",
-    offset: Annotated[int, Query(ge=0)] = 0,
+    offset: Offset = 0,
 ) -> Response:
     """By default it sets the leader beside the baseline, or else beside the runner-up."""
-    evaluation = await gateway.evaluations.find(name)
+    evaluation = await visit.gateway.evaluations.find(name)
     candidates, expired, transcript = _candidates(evaluation), None, []
     try:
-        transcript = await gateway.evaluations.transcript(caller, evaluation)
+        transcript = await visit.gateway.evaluations.kept_transcript(visit.caller, evaluation)
     except RefusedError as error:
         if status_of(error)[0] != 410:
             raise
@@ -112,12 +101,10 @@ async def replies(
     pairs = pairs_of(transcript, one, other) if one != other else []
     chosen = [each for each in pairs if outcome in ("", each.outcome)]
     paging = Paging.of(chosen, offset, PAIRS)
-    return page(
-        request,
-        caller,
+    return visit.page(
         "replies",
         410 if expired else 200,
-        **_heading(caller, evaluation),
+        **_heading(visit.caller, evaluation),
         expired=expired,
         candidates=candidates,
         one=one,

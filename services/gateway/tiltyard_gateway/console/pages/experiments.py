@@ -8,12 +8,12 @@ from pydantic import BaseModel
 
 from tiltyard_gateway.arena import experiments
 from tiltyard_gateway.console.forms import PostingOperator, form_of
-from tiltyard_gateway.console.paging import Paging
+from tiltyard_gateway.console.paging import Offset, Paging
 from tiltyard_gateway.console.plots.estimates import Estimate, TimeChart, axis_for
-from tiltyard_gateway.console.rendering import page, redirect
-from tiltyard_gateway.http.auth import Submitter
+from tiltyard_gateway.console.rendering import redirect
+from tiltyard_gateway.console.visits import SubmitterVisit
 from tiltyard_gateway.routes.control import Rollback, rollback
-from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep
+from tiltyard_gateway.routes.dependencies import CurrentDep
 from tiltyard_gateway.state import GatewayState
 from tiltyard_gateway.traffic.reports import MetricQuery, find_canary, metric_report, traffic_of
 from tiltyard_schemas.api.arena import ArmResult
@@ -35,58 +35,42 @@ class Reading(BaseModel):
 
 
 @router.get("/experiments")
-async def splits(
-    request: Request,
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
-    offset: Annotated[int, Query(ge=0)] = 0,
-) -> Response:
-    await gateway.details.catch_up()
-    every = context.view.state.control.splits()[::-1]
+async def splits(visit: SubmitterVisit, offset: Offset = 0) -> Response:
+    await visit.gateway.details.catch_up()
+    every = visit.context.view.state.control.splits()[::-1]
     every.sort(key=lambda each: each.over)
     paging = Paging.of(every, offset, SPLITS)
     rows = [
-        (each, isinstance(each, Canary), traffic_of(gateway.details, each))
+        (each, isinstance(each, Canary), traffic_of(visit.gateway.details, each))
         for each in paging.rows(every)
     ]
-    return page(request, caller, "experiments", rows=rows, paging=paging)
+    return visit.page("experiments", rows=rows, paging=paging)
 
 
 @router.get("/experiments/{name}")
 async def experiment(
-    name: str,
-    request: Request,
-    reading: Annotated[Reading, Query()],
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
+    name: str, reading: Annotated[Reading, Query()], visit: SubmitterVisit
 ) -> Response:
-    await gateway.details.catch_up()
-    found = experiments.find_experiment(context, name)
-    votes = experiments.report(gateway.details, found)
+    await visit.gateway.details.catch_up()
+    found = experiments.find_experiment(visit.context, name)
+    votes = experiments.report(visit.gateway.details, found)
     differences = {e.submission_id: it for e in votes.arms[1:] if (it := _difference(e))}
     axis = axis_for("Difference in rating", differences.values(), 0) if differences else None
     values = {"votes": votes, "vote_differences": differences, "vote_axis": axis}
-    return page(request, caller, "experiment", 200, **values, **_figures(gateway, found, reading))
+    return visit.page("experiment", **values, **_figures(visit.gateway, found, reading))
 
 
 @router.get("/canaries/{alias}")
 async def canary(
-    alias: str,
-    request: Request,
-    reading: Annotated[Reading, Query()],
-    caller: Submitter,
-    context: CurrentDep,
-    gateway: GatewayDep,
+    alias: str, reading: Annotated[Reading, Query()], visit: SubmitterVisit
 ) -> Response:
-    await gateway.details.catch_up()
-    found = find_canary(context, alias)
+    await visit.gateway.details.catch_up()
+    found = find_canary(visit.context, alias)
     times = {
         "since": datetime.fromtimestamp(found.since, UTC),
         "until": datetime.fromtimestamp(found.until, UTC) if found.over else None,
     }
-    return page(request, caller, "canary", 200, **times, **_figures(gateway, found, reading))
+    return visit.page("canary", **times, **_figures(visit.gateway, found, reading))
 
 
 @router.post("/canaries/{alias}/rollback")

@@ -1,7 +1,7 @@
 """The operations page shows lag, cost, unhealthy submissions and dead letters, with controls."""
 
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +11,7 @@ from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.state.dead_letters import listed, redrive, refused_record
 from tiltyard_gateway.arena import experiments
-from tiltyard_gateway.console.deadlines import deadline_in, deadline_of
+from tiltyard_gateway.console.deadlines import deadline_in, deadline_of, overdue
 from tiltyard_gateway.console.forms import PostingOperator, form_of
 from tiltyard_gateway.console.rendering import page, redirect
 from tiltyard_gateway.engines import engines_of
@@ -40,6 +40,7 @@ async def operations(
         caller,
         "operations",
         overview=operation_routes.overview_of(context),
+        overdue=overdue(context) if state.control.paused else [],
         engines=engines_of(state),
         lags=await lags(context.bus),
         costs=usage(state, "owner", now - timedelta(days=COST_DAYS), now),
@@ -75,6 +76,11 @@ async def rollback(
     return redirect(router.prefix)
 
 
+def _origin(name: str, *, back: bool) -> str:
+    """Returns the page on which an experiment's step was chosen."""
+    return f"/console/experiments/{name}" if back else router.prefix
+
+
 @router.get("/experiments/{name}/{step}")
 async def confirm_step(
     name: str,
@@ -82,6 +88,7 @@ async def confirm_step(
     request: Request,
     caller: Operator,
     context: CurrentDep,
+    back: bool = False,
 ) -> Response:
     """Both steps release the arms, so this page says which of them will then be deleted."""
     experiment, hold = experiments.find_experiment(context, name), experiment_hold(name)
@@ -91,16 +98,21 @@ async def confirm_step(
         for arm in filter(None, map(context.view.state.get, experiment.arms))
         if arm.controls.deactivation
     }
-    values = {"experiment": experiment, "step": step, "deadlines": deadlines}
+    values: dict[str, Any] = {"experiment": experiment, "step": step, "deadlines": deadlines}
+    values["origin"] = _origin(name, back=back)
     return page(request, caller, "experiment_step", 200, **values, settings=context.settings)
 
 
 @router.post("/experiments/{name}/{step}")
 async def advance(
-    name: str, step: experiments.Step, caller: PostingOperator, context: CurrentDep
+    name: str,
+    step: experiments.Step,
+    caller: PostingOperator,
+    context: CurrentDep,
+    back: bool = False,
 ) -> Response:
     await experiments.advance(context, caller, name, step)
-    return redirect(router.prefix)
+    return redirect(_origin(name, back=back))
 
 
 async def _letter(

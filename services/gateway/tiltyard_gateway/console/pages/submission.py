@@ -57,7 +57,12 @@ def _latency_curve(profile: Profiled | None) -> Plot | None:
     if not (profile and profile.latencies):
         return None
     points = [
-        Point(e.batch_size, e.latency_mean, f"{e.batch_size} in flight: {e.latency_mean:.3g} s")
+        Point(
+            e.batch_size,
+            e.latency_mean,
+            f"{e.batch_size} in flight: {e.latency_mean:.3g} s",
+            caption=f"{e.latency_mean:.3g}",
+        )
         for e in profile.latencies
     ]
     titles = ("Requests in flight", "Mean latency, s")
@@ -76,6 +81,7 @@ def _rating_history(gateway: GatewayState, submission: Submission) -> Plot | Non
             _rated(e.celo_rating, e.num_battles, e.time),
             e.ci_low,
             e.ci_high,
+            caption=f"{e.celo_rating:.0f}",
         )
         for e in gateway.details.of(submission.id).history
     ]

@@ -7,7 +7,11 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from tiltyard_gateway.console.plots.labels import spaced
 from tiltyard_gateway.console.plots.scatter import Axis
+
+_LABEL_GAP = 25
+"""On a phone, a label needs this percentage of a time chart's width."""
 
 
 class Estimate(NamedTuple):
@@ -34,8 +38,8 @@ class TimeChart:
     """A time chart shows how a difference and its interval moved, at two or more times."""
 
     def __init__(self, title: str, points: Sequence[tuple[datetime, Estimate]]) -> None:
-        self.points, (self._first, _), (last, self.latest) = points, points[0], points[-1]
-        self._length = last - self._first
+        self.points, self._first = points, points[0][0]
+        self._length = points[-1][0] - self._first
         # The first intervals are so wide that they would flatten the rest, so they may overflow.
         later = (value for _, each in points[len(points) // 2 :] for value in each.extent)
         self.y = Axis(title, [0, *(each.value for _, each in points), *later], 100, 0)
@@ -43,6 +47,12 @@ class TimeChart:
         self.ticks = [
             (at, f"{self._first + self._length * at / 100:{form}}") for at in (0, 50, 100)
         ]
+
+    @property
+    def labelled(self) -> list[tuple[float, Estimate]]:
+        """Returns the points that get a dot and their value, each after its horizontal position."""
+        places = [round(self._x(time), 2) for time, _ in self.points]
+        return [(places[at], self.points[at][1]) for at in spaced(places, _LABEL_GAP)]
 
     @property
     def line(self) -> str:
@@ -59,8 +69,8 @@ class TimeChart:
     def overflows(self) -> bool:
         return any(not 0 <= self.y.at(v) <= 100 for _, each in self.points for v in each.extent)
 
+    def _x(self, time: datetime) -> float:
+        return 100 * (time - self._first) / self._length
+
     def _path(self, points: Iterable[tuple[datetime, float]]) -> str:
-        return " ".join(
-            f"{100 * (time - self._first) / self._length:.2f},{self.y.at(value)}"
-            for time, value in points
-        )
+        return " ".join(f"{self._x(time):.2f},{self.y.at(value)}" for time, value in points)

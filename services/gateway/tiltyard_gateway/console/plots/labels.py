@@ -43,6 +43,15 @@ class Label(NamedTuple):
         return self.name if self.number is None else str(self.number)
 
 
+def spaced(positions: Sequence[float], gap: float) -> list[int]:
+    """Picks the points of a line that get a label: the rightmost, then each `gap` further left."""
+    picked: list[int] = []
+    for at in sorted(range(len(positions)), key=positions.__getitem__)[::-1]:
+        if not picked or positions[picked[-1]] - positions[at] >= gap:
+            picked.append(at)
+    return picked[::-1]
+
+
 @lru_cache(maxsize=64)
 def place_labels(points: tuple[tuple[float, float, str], ...], bounds: Box) -> Sequence[Label]:
     """Returns a label for each point's position and name. Earlier points get the better places."""

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from math import ceil, floor, log10
 from typing import NamedTuple
 
-from tiltyard_gateway.console.plots.labels import Box, Label, place_labels
+from tiltyard_gateway.console.plots.labels import Box, Label, place_labels, spaced
 
-LEFT, RIGHT, TOP, BOTTOM = 56, 424, 14, 226
+LEFT, TOP = 56, 14
 _RIGHT_MARGIN, _BOTTOM_MARGIN = 16, 42
-_CARD_SIZES = {"any": (RIGHT + _RIGHT_MARGIN, BOTTOM + _BOTTOM_MARGIN)}
+_CAPTION_WIDTH = 40
+_CARD_SIZES = {"phone": (330, 240), "column": (540, 280)}
 _PAGE_SIZES = {"phone": (330, 320), "tablet": (660, 360), "desktop": (1140, 420)}
 
 
@@ -19,6 +20,8 @@ class Point(NamedTuple):
     low: float | None = None
     high: float | None = None
     marked: bool = False
+    caption: str = ""
+    """A point on a line shows this short text, where there is room."""
 
 
 class Axis:
@@ -49,6 +52,7 @@ class Drawing(NamedTuple):
     x: Axis
     y: Axis
     labels: Sequence[Label]
+    captioned: Sequence[Point]
 
 
 class Plot:
@@ -75,4 +79,6 @@ class Plot:
             y = Axis(y_title, heights, height - _BOTTOM_MARGIN, TOP)
             marks = tuple((x.at(each.x), y.at(each.y), each.label) for each in points)
             labels = () if joined else place_labels(marks, Box(LEFT, 0, width, y.start))
-            self.drawings.append(Drawing(size, width, height, x, y, labels))
+            roomy = spaced([left for left, _, _ in marks], _CAPTION_WIDTH) if joined else ()
+            captioned = [points[at] for at in roomy]
+            self.drawings.append(Drawing(size, width, height, x, y, labels, captioned))

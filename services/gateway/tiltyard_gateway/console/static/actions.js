@@ -1,7 +1,7 @@
 // Forms are posted without leaving the page, so that a refusal or a lost connection loses nothing.
 
 import { discardDraft, saveDraft } from "./drafts.js";
-import { post } from "./gateway.js";
+import { post, request } from "./gateway.js";
 import { refresh } from "./live.js";
 import { KEY_FIELD, morph } from "./morph.js";
 import { hideNotice, showNotice } from "./notices.js";
@@ -17,12 +17,16 @@ function renewKey(form) {
 async function send(form, button) {
   hideNotice();
   form.ariaBusy = "true";
-  const answer = await post(form.action, form, button, TIMEOUT_SECONDS);
+  const answer = await post(form.action, form, button, { seconds: TIMEOUT_SECONDS });
   // Without an answer it may have taken effect, so the next try must have the same key.
   if (answer.answered) renewKey(form);
   const leaves = answer.redirected && answer.url.pathname !== location.pathname;
   saveDraft(form, { sent: answer.redirected });
   if (leaves) return location.assign(answer.url);
+  // The gateway leads back to this page without its query, which holds the viewer's choices.
+  if (answer.redirected && answer.url.search !== location.search) {
+    answer.page = (await request(location.href, { seconds: TIMEOUT_SECONDS })).page ?? answer.page;
+  }
   form.ariaBusy = null;
   if (answer.signedOut) return askForSignIn();
   if (answer.problem) {

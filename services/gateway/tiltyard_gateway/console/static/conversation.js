@@ -8,6 +8,8 @@ import { hideNotice, showNotice } from "./notices.js";
 import { askForSignIn, viewer } from "./session.js";
 import { forget, load, save } from "./storage.js";
 
+const VOTE_SECONDS = 30;
+
 const joined = (...texts) => texts.filter(Boolean).join(" ");
 
 export function keepConversation(part) {
@@ -27,15 +29,21 @@ export function keepConversation(part) {
   }
 
   /** Moves the message from the box to the conversation, so that the next can be typed. */
-  function showSending(form) {
+  function showSending(form, stop) {
     [awaited, box().value] = [box().value, ""];
     const turns = Object.assign(document.createElement("ol"), { className: "turns sending" });
     const turn = Object.assign(document.createElement("li"), { className: "user sending" });
     turn.textContent = awaited;
     turns.append(turn);
-    form.before(turns);
+    // A reply may rightly take minutes, so only the user can tell when to give up on it.
+    const button = document.createElement("button");
+    Object.assign(button, { type: "button", className: "stop", textContent: "Stop waiting" });
+    button.onclick = (event) => event.detail < 2 && stop();
+    const sending = document.createElement("div");
+    sending.append(turns, button);
+    form.before(sending);
     box().focus();
-    return turns;
+    return sending;
   }
 
   /** Shows the gateway's version of the conversation. Returns the message that it handed back. */
@@ -52,8 +60,10 @@ export function keepConversation(part) {
   async function send(form, button) {
     hideNotice();
     part.ariaBusy = "true";
-    const answering = post(form.action, form, button);
-    const sending = form.contains(box()) ? showSending(form) : null;
+    const [says, waiting] = [form.contains(box()), new AbortController()];
+    const limit = says ? { signal: waiting.signal } : { seconds: VOTE_SECONDS };
+    const answering = post(form.action, form, button, limit);
+    const sending = says ? showSending(form, () => waiting.abort()) : null;
     const answer = await answering;
     sending?.remove();
     part.ariaBusy = null;
@@ -62,6 +72,7 @@ export function keepConversation(part) {
     awaited = "";
     keep();
     if (answer.signedOut) return askForSignIn();
+    if (waiting.signal.aborted) return box().focus();
     if (answer.problem) {
       showNotice(`${answer.problem} The conversation is kept, so you can send that again.`);
       return refresh();

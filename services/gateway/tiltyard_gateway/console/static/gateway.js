@@ -28,7 +28,7 @@ export async function request(url, { seconds, ...options } = {}) {
   return { page, url: reached, redirected: response.redirected, answered: true };
 }
 
-export function post(url, form, button, seconds) {
+export function post(url, form, button, options) {
   const body = new URLSearchParams(new FormData(form, button));
-  return request(url, { method: "POST", body, seconds });
+  return request(url, { method: "POST", body, ...options });
 }

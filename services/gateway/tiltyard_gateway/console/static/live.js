@@ -29,13 +29,22 @@ export async function refresh() {
     showConnection(`${answer.problem} ${source() ? since : ""} It keeps trying.`);
     return;
   }
-  for (const fresh of answer.page.querySelectorAll("[data-live]")) {
+  try {
+    show(answer.page);
+  } catch (error) {
+    showConnection("This page cannot update itself in this browser. Load it again to see changes.");
+    throw error;
+  }
+  updated = new Date();
+  showConnection();
+}
+
+function show(page) {
+  for (const fresh of page.querySelectorAll("[data-live]")) {
     const part = document.getElementById(fresh.id);
     // A part inside another may have moved into this page with it.
     if (part && part !== fresh) morph(part, fresh);
   }
-  updated = new Date();
-  showConnection();
 }
 
 function source() {

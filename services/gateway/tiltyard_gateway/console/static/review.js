@@ -21,7 +21,7 @@ export function reviewWhileTyping() {
     asking = true;
     while (stale) {
       stale = false;
-      const { page } = await post(form.dataset.review, form, null, TIMEOUT_SECONDS);
+      const { page } = await post(form.dataset.review, form, null, { seconds: TIMEOUT_SECONDS });
       review.classList.toggle("stale", !page);
       if (page) {
         morph(review, page.getElementById("review"));
