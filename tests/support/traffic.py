@@ -23,6 +23,22 @@ async def in_production(models, *others, **settings):
         yield world, http
 
 
+@asynccontextmanager
+async def with_a_canary(models, share=0.5, **options):
+    """`new` has this share of the users of `prod`."""
+    async with in_production(models) as (world, http):
+        ok(await promote(http, "new", share=share, **options))
+        yield world, http
+
+
+@asynccontextmanager
+async def with_an_experiment(models, *others, **plan):
+    """The experiment `trial` is running, with `old` as its baseline."""
+    async with in_production(models, *others) as (world, http):
+        await start_experiment(http, "trial", ["old", "new", *others], **plan)
+        yield world, http
+
+
 async def promote(http, name, **options):
     return await http.post(f"/submissions/{name}/promote", json={"alias": "prod", **options})
 
@@ -43,6 +59,13 @@ async def completions(http, model, users):
 
 async def feedback(http, metric, value, **about):
     return ok(await http.post("/feedback", json={"metric": metric, "value": value, **about}))
+
+
+async def chat_and_report(http, model, users, metric, value_of):
+    """Each user chats once. The app reports `value_of(the arm that replied)`, unless it is None."""
+    for each in await completions(http, model, users):
+        if (value := value_of(each["model"])) is not None:
+            await feedback(http, metric, value, completion_id=each["id"])
 
 
 async def measured(http, path, **query):

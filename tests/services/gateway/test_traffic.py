@@ -16,6 +16,7 @@ from tests.support.traffic import (
     named,
     promote,
     start_experiment,
+    with_a_canary,
 )
 from tests.support.virtual import ok, record, refused, virtual
 from tiltyard_chassis.errors import PermanentError, TransientError
@@ -49,8 +50,7 @@ def test_arms_follow_their_weights_and_equal_ones_keep_the_users_of_release_0_1_
 
 @virtual
 async def test_a_user_gets_one_model_on_every_gateway_and_route(models):
-    async with in_production(models) as (world, http), world.gateway() as other:
-        ok(await promote(http, "new", share=0.5))
+    async with with_a_canary(models) as (world, http), world.gateway() as other:
         ok(await other.get("/aliases"))
         users = named(12)
         writers = [each["model"] for each in await completions(http, "prod", users)]
@@ -105,8 +105,7 @@ async def test_a_canary_holds_both_models_and_a_rollback_ends_only_the_canary(mo
 
 @virtual
 async def test_a_failing_candidates_users_get_the_incumbent_and_are_told(models):
-    async with in_production(models) as (world, http):
-        ok(await promote(http, "new", share=0.99))
+    async with with_a_canary(models, 0.99) as (world, http):
         assert (await complete(http, "prod", "ann"))["model"] == "new"
         engine = world.engines[world.state.get("new").deployed().deployment]
         (replica,) = engine.replicas
@@ -159,8 +158,7 @@ async def test_chat_never_waits_for_the_bus_and_what_waits_is_bounded(models, mo
         raise error("The broker refuses.", "Wait.")
 
     monkeypatch.setattr(assignments, "MAX_WAITING", 10)
-    async with in_production(models) as (world, http):
-        ok(await promote(http, "new", share=0.5))
+    async with with_a_canary(models) as (world, http):
         with monkeypatch.context() as outage:
             outage.setattr(http.context.bus, "append", down)
             began = world.time

@@ -10,12 +10,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.simulation.world import open_world
-from tests.support.console import say
-from tests.support.installation import cloud_event
+from tests.support.console import refuse_a_vote, say
 from tests.support.simulated_site import simulated_site
 from tests.support.virtual import cast, ok, submit
-from tiltyard_chassis.bus import Outgoing, partition_for
-from tiltyard_schemas import BattleJudged, Logged, StageStarted, TeardownRequested, Topic
+from tiltyard_schemas import BattleJudged, Logged, StageStarted, TeardownRequested
 
 NAMES = {"first": "alpha", "second": "Beta", "third": "gamma"}
 SETTINGS = {"hardware": {"cpu": {"memory_gb": 80, "price_per_gpu_hour": 0.5}}, "grace_seconds": 900}
@@ -235,13 +233,7 @@ def test_the_form_shows_what_it_sends(page, site, models):
 
 
 def test_a_vote_that_is_refused_again_says_so(page, site):
-    async def vote_for_nobody(it):
-        vote = cloud_event("BattleJudged", "b1", model_a="first", model_b="nobody", winner="tie")
-        home = partition_for(it.world.log, Topic.BATTLES, "b1")
-        it.world.log.append([Outgoing(home, None, vote.encode(), it.http.context.clock.now())])
-        await it.world.until(lambda: it.http.context.view.dead_letters.letters)
-
-    site.run(vote_for_nobody)
+    site.run(lambda it: refuse_a_vote(it.world, it.http, "first"))
     page.goto("/console/operations")
     page.get_by_role("link", name="Fix and redrive").click()
     button(page, "Redrive").click()
@@ -286,6 +278,9 @@ def test_the_leaderboard_keeps_its_order_and_its_plot(page, site):
     button(page, "Filter").click()
     expect(names).to_have_text(["gamma", "Beta", "alpha"])
     expect(page.get_by_role("heading", name="Quality against cost")).to_be_visible()
+    page.go_back()
+    expect(names).to_have_count(4)
+    expect(page.get_by_label("Name or owner")).to_have_value("")
     # The first row is now of another group, and has no rating.
     page.goto("/?sort=num_battles&reverse=true")
     expect(names.first).to_have_text("apart")
@@ -295,7 +290,9 @@ def test_the_leaderboard_keeps_its_order_and_its_plot(page, site):
 
 
 def test_compare_shows_errors_by_the_field_and_real_values(page, site, audit):
-    site.submit("bare", formatter={"memory_template": ""})
+    site.submit(
+        "bare", model_name="\N{RIGHT-TO-LEFT OVERRIDE}name", formatter={"memory_template": ""}
+    )
     page.goto("/console/compare?a=ALPHA")
     page.get_by_label("Another").fill("nobody")
     button(page, "Compare").click()
@@ -305,10 +302,17 @@ def test_compare_shows_errors_by_the_field_and_real_values(page, site, audit):
     button(page, "Compare").click()
     row = page.get_by_role("row").filter(has_text="memory_template")
     expect(row.get_by_role("cell")).to_contain_text(["Persona", "an empty string"])
+    name, its_id = page.locator("th:has([href$=bare])").first.locator("a, small").all()
+    assert name.bounding_box()["x"] < its_id.bounding_box()["x"], "a name reorders no other text"
     page.set_viewport_size({"width": 375, "height": 800})
     left, right = (each.bounding_box() for each in row.get_by_role("cell").all())
     assert left["width"] == pytest.approx(right["width"], abs=1)
     assert right["x"] + right["width"] <= 375
+
+    site.post("/submissions/bare/deactivate")
+    expect(page.get_by_role("row").filter(has_text="Status")).to_contain_text("inactive")
+    page.evaluate("delete Map.groupBy; onunhandledrejection = (event) => event.preventDefault(); 0")
+    expect(page.locator("#connection")).to_contain_text("cannot update itself")
 
 
 def test_a_model_has_one_name_and_no_error_names_a_command_or_a_pattern(page, site):

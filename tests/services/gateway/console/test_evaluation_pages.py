@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 
@@ -22,6 +23,12 @@ def orders(first, second):
         {"model_a": a, "model_b": b} | ({"winner": winner} if winner else {"problem": "Timed out."})
         for a, b, winner in pairs
     ]
+
+
+def expire_transcripts(world):
+    for partition, records in world.log.records.items():
+        if partition.topic is Topic.TRANSCRIPTS:
+            records.clear()
 
 
 def scores(**given):
@@ -93,6 +100,11 @@ async def test_an_evaluation_shows_its_ratings_and_each_pair_with_the_judges_rea
         unknown = await read_page(http, f"{HERE}/replies", 404, one="who")
         assert "is not a candidate" in unknown.text
 
+        expire_transcripts(yard.world)
+        assert (await read_page(http, f"{HERE}/replies", offset=20)).text == text, "it was kept"
+        await asyncio.sleep(300)
+        assert "has expired" in (await read_page(http, f"{HERE}/replies", 410)).text
+
 
 @virtual
 async def test_only_its_requester_and_operators_read_replies_and_cancel(open_yard):
@@ -113,9 +125,8 @@ async def test_only_its_requester_and_operators_read_replies_and_cancel(open_yar
 
 
 @virtual
-async def test_a_failed_evaluation_says_why_and_an_expired_transcript_says_so(open_yard):
+async def test_a_failed_evaluation_says_why_and_shows_what_the_judge_said(open_yard):
     async with open_yard("best", "poor") as yard:
-        await yard.evaluate("old", 2)
         yard.judge.reply = lambda _: "I cannot say."
         ok(await yard.ask("e1", 20))
         failure = (await yard.ended())["failure"]
@@ -123,12 +134,6 @@ async def test_a_failed_evaluation_says_why_and_an_expired_transcript_says_so(op
         text = (await read_page(yard.http, f"{HERE}/replies", outcome="left_out")).text
         assert "it gives no verdict" in text
         assert "I cannot say." in text
-
-        for partition, records in yard.world.log.records.items():
-            if partition.topic is Topic.TRANSCRIPTS:
-                records.clear()
-        page = await read_page(yard.http, "/console/evaluations/old/replies", 410)
-        assert "has expired" in page.text
 
 
 @virtual

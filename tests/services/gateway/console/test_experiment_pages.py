@@ -1,16 +1,16 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
+from itertools import cycle
 
 from tests.simulation.world import open_world
 from tests.support.page_text import read_page
 from tests.support.traffic import (
-    completions,
-    feedback,
+    chat_and_report,
     in_production,
     measured,
     named,
     promote,
-    start_experiment,
+    with_an_experiment,
 )
 from tests.support.virtual import TOKENS, bearer, cast, ok, virtual
 from tiltyard_gateway.console.plots.estimates import Estimate, TimeChart
@@ -25,6 +25,14 @@ def test_a_time_chart_is_scaled_to_its_later_intervals_and_places_points_by_time
     assert (chart.y.ticks[0], chart.y.ticks[-1], chart.overflows) == (0, 5, True)
     assert chart.line == "0.00,100.0 25.00,80.0 50.00,60.0 100.00,40.0"
     assert chart.band.split()[1:5] == ["50.00,20.0", "100.00,0.0", "100.00,80.0", "50.00,100.0"]
+    assert [(left, each.value) for left, each in chart.labelled] == [
+        (0, 0),
+        (25, 1),
+        (50, 2),
+        (100, 3),
+    ]
+    crowded = TimeChart("", [(start + timedelta(hours=h), Estimate(h)) for h in range(11)])
+    assert [each.value for _, each in crowded.labelled] == [1, 4, 7, 10]
     assert chart.ticks[1] == (50, "Jan 01 02:00")
 
 
@@ -59,10 +67,11 @@ async def test_a_canary_shows_its_shares_its_guard_over_time_and_why_it_ended(mo
         assert "so far: 5%, then 50%" in page.text
         assert "None of its users has a value of retry" in page.text
 
+        retries = {"old": cycle([1, 0, 0, 0, 0]), "new": cycle([1, 1, 0, 1])}
         for first in range(0, 180, 60):
-            for at, each in enumerate(await completions(http, "prod", named(60, first))):
-                retried = at % 10 < (7 if each["model"] == "new" else 2)
-                await feedback(http, "retry", retried, completion_id=each["id"])
+            await chat_and_report(
+                http, "prod", named(60, first), "retry", lambda e: next(retries[e])
+            )
             await asyncio.sleep(60)
         report = await measured(http, "/aliases/prod/canary/metrics/retry", history=True)
         page, arm = await read_page(http, CANARY), report["arms"][1]
@@ -80,16 +89,13 @@ async def test_a_canary_shows_its_shares_its_guard_over_time_and_why_it_ended(mo
 
 @virtual
 async def test_an_experiment_reads_a_metric_either_way_and_calls_simulated_votes_so(models):
-    async with in_production(models, "third") as (_, http):
-        await start_experiment(http, "tone", ["old", "new", "third"], weights=[2, 1, 1])
-        path = "/console/experiments/tone"
+    async with with_an_experiment(models, "third", weights=[2, 1, 1]) as (_, http):
+        path = "/console/experiments/trial"
         assert "has reported none yet" in (await read_page(http, path)).text
-        for each in await completions(http, "tone", named(120)):
-            if each["model"] != "third":
-                await feedback(http, "liked", 1, completion_id=each["id"])
+        await chat_and_report(http, "trial", named(120), "liked", {"old": 1, "new": 1}.get)
         await cast(http, "new", "old", 6, 2)
         await cast(http, "new", "old", 0, 5, simulated=True)
-        users = (await measured(http, "/experiments/tone"))["traffic"]["users"]
+        users = (await measured(http, "/experiments/trial"))["traffic"]["users"]
 
         page = await read_page(http, path)
         assert page.column("Shares and users", "Share") == ["50%", "25%", "25%"]
@@ -102,3 +108,8 @@ async def test_an_experiment_reads_a_metric_either_way_and_calls_simulated_votes
             page = await read_page(http, path, zero_if_missing=True, better=better)
             assert page.column("Figures of liked", "Verdict") == ["baseline", "undecided", verdict]
         await read_page(http, path, 422, better="sideways")
+
+        (end,) = (each for each in page.links if "/end" in each)
+        assert path in (await read_page(http, end)).links
+        assert (await http.post(end)).headers["Location"] == path
+        assert "It has ended already" in (await read_page(http, end)).text

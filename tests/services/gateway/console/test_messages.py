@@ -10,7 +10,9 @@ from tiltyard_schemas import PromotionRequested
 from tiltyard_schemas.problems import explain
 
 ROOT = Path(__file__).parents[4]
-COMMAND = re.compile(r"\btiltyard [a-z]|(?<![\w-])--[a-z]|pip install")
+COMMAND = re.compile(
+    r"\btiltyard [a-z]|(?<![\w-])--[a-z]|pip install|git lfs|hf download|nvidia-smi|kubectl "
+)
 NEVER_IN_A_PAGE = re.compile(r"/(standalone|settings|bus|webhooks|console)/|/telemetry/probes")
 
 

@@ -2,6 +2,7 @@ import asyncio
 import json
 
 from tests.support.traffic import (
+    chat_and_report,
     complete,
     completions,
     feedback,
@@ -9,7 +10,8 @@ from tests.support.traffic import (
     measured,
     named,
     promote,
-    start_experiment,
+    with_a_canary,
+    with_an_experiment,
 )
 from tests.support.virtual import ok, record, refused, submit, virtual
 from tiltyard_chassis.bus import Outgoing
@@ -36,9 +38,7 @@ def means(report):
 
 async def retries_of_the_candidate(http, users):
     """Only the retries are reported, and only the candidate's users have any."""
-    for each in await completions(http, "prod", users):
-        if each["model"] == "new":
-            await feedback(http, "retry", 1, completion_id=each["id"])
+    await chat_and_report(http, "prod", users, "retry", {"new": 1}.get)
 
 
 @virtual
@@ -90,8 +90,7 @@ async def test_a_rejected_candidate_comes_back_only_by_force_and_with_its_guard(
 
 @virtual
 async def test_a_candidate_whose_requests_fall_back_is_warned_of(models, monkeypatch):
-    async with in_production(models) as (_, http):
-        ok(await promote(http, "new", share=0.5))
+    async with with_a_canary(models) as (_, http):
         monkeypatch.setattr(Router, "_healthy", lambda _, name: name == "old")
         assert {each["model"] for each in await completions(http, "prod", named(20) * 2)} == {"old"}
         traffic = (await measured(http, CANARY))["traffic"]
@@ -119,8 +118,7 @@ async def test_an_automatic_rollback_is_void_if_an_operator_acted_in_between(mod
 
 @virtual
 async def test_feedback_counts_once_whenever_and_wherever_it_arrives(models):
-    async with in_production(models) as (world, http), world.gateway() as other:
-        await start_experiment(http, "trial", ["old", "new"])
+    async with with_an_experiment(models) as (world, http), world.gateway() as other:
         await feedback(other, "minutes", 1000, user="ann")
         await feedback(other, "minutes", 1000, user="a stranger")
         await asyncio.sleep(60)
@@ -193,8 +191,7 @@ async def test_a_restart_reads_only_what_came_after_the_saved_count(models, monk
 
 @virtual
 async def test_a_producers_mistakes_are_dead_letters_and_lopsided_arms_a_warning(models):
-    async with in_production(models) as (world, http):
-        await start_experiment(http, "trial", ["old", "new"])
+    async with with_an_experiment(models) as (world, http):
         good = http.context.event("0" * 32, FeedbackGiven(metric="m", value=1)).as_json()
         for change in ({"subject": "ann"}, {"data": {"metric": "m", "value": float("nan")}}):
             value = json.dumps(good | change).encode()
