@@ -19,6 +19,7 @@ Resource = dict[str, Any]
 
 PLURAL, SCALED_OBJECTS, CONFIG_MAPS = "inferenceservices", "scaledobjects", "configmaps"
 _CUSTOM = {PLURAL: ("serving.kserve.io", "v1beta1"), SCALED_OBJECTS: ("keda.sh", "v1alpha1")}
+_REVIEWS = "selfsubjectaccessreviews"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _MAX_NAMESPACE_LENGTH = 40
 _TIMEOUT = (10, 60)
@@ -83,7 +84,14 @@ class KubernetesApi:
         asked |= {"resource": resource, "subresource": part}
         review = client.AuthorizationV1Api(self._client).create_self_subject_access_review
         call = partial(review, {"spec": {"resourceAttributes": asked}})
-        return bool(self._call("create", "selfsubjectaccessreviews", call)["status"]["allowed"])
+        return bool(self._call("create", _REVIEWS, call)["status"]["allowed"])
+
+    def _is_denied(self, verb: str, kind: str) -> bool:
+        """An API server that has just started refuses everything, until it has read the roles."""
+        try:
+            return kind == _REVIEWS or not self.allows(verb, kind)
+        except TiltyardError:
+            return False
 
     def _method(self, action: str, kind: str) -> Callable[..., Any]:
         if kind == CONFIG_MAPS:
@@ -138,7 +146,8 @@ class KubernetesApi:
         if status == 401:
             return PermanentError(cause, "Renew the credentials in the kubeconfig.")
         if status == 403 and "cannot" in message:
-            return PermanentError(cause, f"Give this service's role the verb {verb} on {kind}.")
+            error = PermanentError if self._is_denied(verb, kind) else TransientError
+            return error(cause, f"Give this service's role the verb {verb} on {kind}.")
         if status == 404 and kind == SCALED_OBJECTS:
             return PermanentError(cause, "Install KEDA, or turn kserve_keda off.")
         if status == 404:

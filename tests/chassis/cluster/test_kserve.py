@@ -1,4 +1,6 @@
 import asyncio
+import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +10,8 @@ from tests.support.kubernetes import render_chart
 from tiltyard.operations.doctor import run_checks
 from tiltyard_chassis.cluster import Deployment
 from tiltyard_chassis.cluster.kserve import KServeCluster
-from tiltyard_chassis.errors import PermanentError
+from tiltyard_chassis.cluster.kserve_api import KubernetesApi
+from tiltyard_chassis.errors import PermanentError, TransientError
 from tiltyard_chassis.settings import Settings
 from tiltyard_schemas import Allocated
 from tiltyard_schemas.events.quantize import Artifact
@@ -92,3 +95,22 @@ async def test_doctor_accepts_the_charts_two_controllers(kubernetes, s3, tmp_pat
     _, _, cluster, _ = await run_checks(settings.model_copy(update={"store": s3.new_folder()}))
     assert cluster.ok == ok, cluster.detail
     assert (f"the {name} needs" in cluster.detail) == ok
+
+
+@pytest.mark.parametrize(
+    ("account", "refusals", "error"),
+    [(None, 1, TransientError), (None, 2, TransientError), ("a", 0, PermanentError)],
+)
+def test_a_403_is_final_only_if_the_server_knows_the_roles(kubernetes, account, refusals, error):
+    namespace = kubernetes.new_namespace()
+    stranger = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "a"}}
+    kubernetes.apply(stranger, namespace)
+    api = KubernetesApi(settings_for(kubernetes, namespace, account))
+    body = json.dumps({"message": 'forbidden: User "b" cannot delete resource'}).encode()
+    starting = [SimpleNamespace(status=403, reason="Forbidden", data=body, headers={})] * refusals
+    pool = api._client.rest_client.pool_manager
+    request = pool.request
+    pool.request = lambda *given, **more: starting.pop() if starting else request(*given, **more)
+    with pytest.raises(error, match="HTTP 403"):
+        api.delete("m")
+    assert not starting
