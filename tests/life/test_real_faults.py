@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ import psutil
 import pytest
 
 from benchmarks.history import vote
-from tests.life.test_on_kubernetes import charted
+from tests.life.test_on_kubernetes import GPUS, charted
 from tests.support.adapters import plain_adapter
 from tests.support.installation import eventually, installation
 from tests.support.kafka import on_java
@@ -30,16 +31,25 @@ from tiltyard_schemas import Topic
 pytestmark = pytest.mark.soak
 SUBMISSIONS, VOTES, FAULTS, AT_ONCE = 200, 20_000, 100, 8
 PATIENCE = 900
+CONVERSATIONS = [f"Tell me story {number}." for number in range(8)]
+STANDING = ("live", "judge")
 
 
 class Storm:
     def __init__(self, site, controller, servers):
         self.site, self.controller, self.servers = site, controller, servers
         self.random, self.begun, self.ended = Random(0), [], Counter()
-        self.over = threading.Event()
+        self.over, self.evaluations, self.canaries = threading.Event(), Counter(), Counter()
         base, other = site.tiny(), site.tiny("other", seed=1)
         adapter = plain_adapter(base["model_repo"], site.models / "adapter")
         self.specs = (base, base | {"model_repo": str(adapter)}, other, other | {"dedicated": True})
+
+    def deploy_the_standing(self):
+        judge = self.site.tiny("judge", labels=("reward",)) | {"submission_type": "reward"}
+        for name, spec in zip(STANDING, (self.specs[0], judge), strict=True):
+            self.site.client.submit(spec | {"skip": ["profile"]}, name)
+        for name in STANDING:
+            self.site.wait(name)
 
     def live(self, number):
         """Every call is repeated until it is acknowledged, as a careful client's is."""
@@ -50,8 +60,46 @@ class Storm:
         record = eventually(lambda: (r := client.status(name)).settled and r, PATIENCE, pause=1)
         problems = [stage.failure.cause for stage in record.stages if stage.failure]
         self.ended[record.status, *problems] += 1
+        if record.status == "deployed" and number % 10 == 1:
+            self.evaluate(name)
+        if record.status == "deployed" and number % 20 == 6:
+            self.try_as_a_worse_canary(name)
+        self.tear_down(name)
+
+    def tear_down(self, name):
+        """A hold that outlived its evaluation or canary would refuse this."""
+        client = self.site.client
         eventually(lambda: client.teardown(name), PATIENCE)
         eventually(lambda: client.status(name).status == "torndown", PATIENCE, pause=1)
+
+    def evaluate(self, name):
+        client, options = self.site.client, {"stop_early": False, "evaluation_id": f"of-{name}"}
+        ask = partial(client.evaluate, CONVERSATIONS, [name, "live"], judge="judge", **options)
+        record = eventually(lambda: (r := ask()).ended and r, PATIENCE, pause=1)
+        verdicts = record.result and record.result.ratings[0].num_verdicts
+        self.evaluations[record.failure.cause if record.failure else verdicts] += 1
+
+    def try_as_a_worse_canary(self, name):
+        """Each of its users retries, and none of the incumbent's does."""
+        client, alias = self.site.client, f"app-{name}"
+        eventually(lambda: client.promote("live", alias), PATIENCE)
+        guarded = {"share": 0.5, "metric": "retry", "better": "lower"}
+        eventually(lambda: client.promote(name, alias, **guarded), PATIENCE)
+        for user in map(str, range(1000)):
+            reply = eventually(partial(client.chat, alias, "Hi", user=user), PATIENCE)
+            about = {"completion_id": reply.completion_id, "id": f"{alias}-{user}"}
+            retried = int(reply.model_name == name)
+            eventually(partial(client.feedback, "retry", retried, **about), PATIENCE)
+            if (canary := eventually(partial(client.canary, alias), PATIENCE)).status != "running":
+                break
+            time.sleep(0.1)
+        self.canaries[canary.status, "Its retry" in (canary.reason or "")] += 1
+        assert eventually(partial(client.chat, alias, "Hi"), PATIENCE).model_name == "live"
+
+        def is_removed():
+            return alias not in {each.name for each in client.aliases()}
+
+        eventually(lambda: is_removed() or client.remove_alias(alias), PATIENCE)
 
     def cast_votes(self):
         random, fought = Random(1), Counter()
@@ -121,7 +169,9 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
         api = stack.enter_context(api_server(tmp_path, shared / "crds"))
         namespace, store = api.new_namespace(), s3.new_folder()
         controller = stack.enter_context(kserve_controller(api, namespace, s3, tmp_path))
-        site = stack.enter_context(charted(tmp_path / "home", kafka, s3, api, namespace, store))
+        hardware = {"l40s": None, "pretend": GPUS | {"serving_gpus": 5}}
+        place = (tmp_path / "home", kafka, s3, api, namespace, store)
+        site = stack.enter_context(charted(*place, hardware=hardware))
         site.given |= {
             "retirement_policy": "off",
             "retry_seconds": 600,
@@ -129,6 +179,7 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
         }
         site.start(*PORTS, "quantizer-2", "deployer-2", "scorer-2", "reaper-2")
         storm = Storm(site, controller, {"Kafka": kafka, "S3": s3, "API server": api})
+        storm.deploy_the_standing()
         with ThreadPoolExecutor(2) as weather, ThreadPoolExecutor(AT_ONCE) as people:
             faults, votes = weather.submit(storm.strike), weather.submit(storm.cast_votes)
             for future in (faults, votes):
@@ -138,6 +189,9 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
             finally:
                 storm.over.set()
         print(f"Faults: {dict(faults.result())}\nEnds: {dict(storm.ended)}")
+        print(f"Evaluations: {dict(storm.evaluations)}\nCanaries: {dict(storm.canaries)}")
+        for name in STANDING:
+            storm.tear_down(name)
 
         def counted():
             return {each.submission_id: each.num_battles for each in site.client.leaderboard()}
@@ -146,7 +200,7 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
         eventually(lambda: counted() == votes.result(), 120, pause=2)
         assert sum(counted().values()) == 2 * VOTES
         assert Counter(each.status for each in site.client.submissions()) == {
-            "torndown": SUBMISSIONS
+            "torndown": SUBMISSIONS + len(STANDING)
         }
         eventually(
             lambda: not (api.services(namespace) or controller.pods or s3.keys(f"{store}/t"))
@@ -158,6 +212,8 @@ def test_200_submissions_and_20_000_votes_through_100_faults(shared, tmp_path):
         assert not site.events(Topic.DEAD_LETTERS)
         assert storm.ended["deployed",] >= 0.95 * SUBMISSIONS
         assert not [end for end in storm.ended if "bug" in repr(end)]
+        assert storm.evaluations[len(CONVERSATIONS)] == storm.evaluations.total() >= 18
+        assert storm.canaries["rolled_back", True] == storm.canaries.total() >= 9
         site.all_running()
 
 
