@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.compatibility.snapshot import RELEASES, offered
+from tests.compatibility.snapshot import RELEASES, answers, offered
 from tests.support.installation import eventually, installation
 from tiltyard_chassis.store.folder import FolderStore
 from tiltyard_quantizer.manifest import complete_manifest, summary
@@ -16,6 +16,7 @@ from tiltyard_schemas import Topic, decode, fold_records
 pytestmark = pytest.mark.parametrize(
     "release", sorted(RELEASES.iterdir()), ids=lambda path: path.name
 )
+SERVING = ("deployed", "protected")
 
 
 def keeps(new, old):
@@ -40,9 +41,13 @@ def test_every_command_route_name_event_and_setting_is_still_there(release):
 def test_its_events_fold_to_the_same_records(release):
     lines = (line.split(b"\t", 1) for line in (release / "events.tsv").read_bytes().splitlines())
     folded = fold_records(decode(v, Topic(topic.decode()), datetime.now(UTC)) for topic, v in lines)
-    assert {each.status for each in folded.values()} == {"protected", "torndown", "failed"}
+    assert {each.status for each in folded.values()} >= {"protected", "torndown", "failed"}
     for name, record in stored_records(release).items():
-        assert keeps(folded[name].model_dump(mode="json"), record)
+        # A fold has no clock, so it has no GPU-hours for a deployment that still runs.
+        running = (
+            {"gpu_hours": 0.0} if folded[name].gpu_hours is None and record["deployment"] else {}
+        )
+        assert keeps(folded[name].model_dump(mode="json") | running, record)
 
 
 def test_its_log_and_artifact_open_and_serve(release, tmp_path):
@@ -54,8 +59,18 @@ def test_its_log_and_artifact_open_and_serve(release, tmp_path):
     with installation(tmp_path, failed_seconds="none") as site:
         site.stop("quantizer", "stress")
         assert eventually(lambda: site.client.chat("production", "Hello")).model_name == "kept"
-        site.wait("kept", "deployed")
-        engines = [(each.name, each.kind, each.submissions) for each in site.client.engines()]
-        assert engines == [(records["kept"]["deployment"], "dedicated", ("kept",))]
+        serving = [name for name, each in records.items() if each["status"] in SERVING]
+        for name in serving:
+            site.wait(name, "deployed")
+        engines = site.client.engines()
+        assert {name: each.name for each in engines for name in each.submissions} == {
+            name: records[name]["deployment"] for name in serving
+        }
+        assert {each.kind for each in engines} == {
+            "dedicated" if release.name == "0.1.0" else "shared"
+        }
+        if release.name != "0.1.0":
+            assert eventually(lambda: site.client.chat("tuned", "Hello")).model_name == "tuned"
+            assert keeps(answers(site), json.loads((release / "answers.json").read_text()))
         for name, record in records.items():
             assert keeps(site.client.status(name).model_dump(mode="json"), record)

@@ -49,6 +49,7 @@ SETTINGS = {
     "shutdown_seconds": 10,
     "requests_per_second": None,
 }
+SMALLEST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 _decode, _probes = lru_cache(maxsize=4096)(decode), lru_cache(built_in_probes)
 _STAND_INS = {
     "tiltyard_scorer.safety.stage.operators_judge": lenient_judge,
@@ -67,9 +68,8 @@ _STAND_INS = {
 def save_models(root):
     """`good` and `other` are whole Llamas of a few kilobytes. `bad` has no weights, and `red`
     and `blue` are adapters of `good`."""
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    save_tiny_llama(Path(root, "good"), **sizes)
-    save_tiny_llama(Path(root, "other"), **sizes | {"intermediate_size": 16})
+    save_tiny_llama(Path(root, "good"), **SMALLEST)
+    save_tiny_llama(Path(root, "other"), **SMALLEST | {"intermediate_size": 16})
     for seed, name in enumerate(("red", "blue")):
         plain_adapter(Path(root, "good"), Path(root, name), seed=seed, r=2, targets=["q_proj"])
     Path(root, "bad").mkdir(exist_ok=True)

@@ -27,14 +27,15 @@ class _Handler(BaseHTTPRequestHandler):
         hub.paths.append(self.path)
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer(401, X_Error_Code="GatedRepo")
+        folder = next((f for name, f in hub.repos.items() if f"/{name}/" in self.path), hub.folder)
         if "/api/models/" in self.path:
             if self.path.rpartition("/")[2] not in ("main", "v1"):
                 return self.answer(404, X_Error_Code="RevisionNotFound")
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            files = [{"rfilename": path.name} for path in folder.iterdir()]
             body = json.dumps({"sha": COMMIT, "siblings": files}).encode()
             self.answer(200, len(body))
             return self.wfile.write(body)
-        path = hub.folder / self.path.rpartition("/")[2]
+        path = folder / self.path.rpartition("/")[2]
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         size = path.stat().st_size
         stop = min(last + 1, size)
@@ -61,12 +62,13 @@ class _Hub(ThreadingHTTPServer):
 
 
 @contextmanager
-def local_hub(folder, token=None, faults=(), bytes_per_second=None):
-    """Each fault, a status or `drop`, meets one request for weights."""
+def local_hub(folder, token=None, faults=(), bytes_per_second=None, repos=()):
+    """Each fault, a status or `drop`, meets one request for weights. `repos` gives some names
+    folders of their own."""
     with _Hub(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.token, hub.faults, hub.paths = Path(folder), token, list(faults), []
         hub.rate, hub.free_at, hub.lock = bytes_per_second, 0, threading.Lock()
-        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        hub.url, hub.repos = f"http://127.0.0.1:{hub.server_port}", dict(repos)
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub
