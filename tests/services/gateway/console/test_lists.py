@@ -1,3 +1,5 @@
+import asyncio
+
 from tests.simulation.world import open_world
 from tests.support.page_text import read_page
 from tests.support.traffic import BRIEF
@@ -19,3 +21,15 @@ async def test_a_list_applies_every_filter_and_has_rows_past_its_end(models):
         board = await read_page(http, "/?status=deployed&status=failed&offset=50")
         assert len(board.column("Ratings", "Model")) == 2
         assert "?status=deployed&status=failed&sort=num_battles" in board.links
+
+
+@virtual
+async def test_a_ratings_plot_ends_at_the_rating_that_the_list_shows(models):
+    async with open_world(models) as world, world.gateway() as http:
+        await submit(world, http, "a", "b", "c", **BRIEF)
+        for pair in (("a", "b"), ("c", "b")):
+            await cast(http, *pair, 9, 1)
+            await asyncio.sleep(70)
+        listed = (await read_page(http, "/console/submissions")).column("Submissions", "Rating")
+        text = (await read_page(http, "/console/submissions/a")).text
+        assert f"from the left {listed[-1]} after 10 battles, now" in text

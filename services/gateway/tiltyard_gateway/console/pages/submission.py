@@ -1,7 +1,6 @@
 """These pages show one submission, with its chat box and actions."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query, Request, Response
@@ -19,8 +18,9 @@ from tiltyard_gateway.http.chat_metrics import measured
 from tiltyard_gateway.http.errors import RefusedError
 from tiltyard_gateway.routes.dependencies import CurrentDep, GatewayDep, find
 from tiltyard_gateway.state import GatewayState
-from tiltyard_schemas import ChatRequest, Profiled
+from tiltyard_schemas import ChatRequest, Profiled, SubmissionRecord
 from tiltyard_schemas.events.control import OPERATOR_HOLD
+from tiltyard_schemas.events.ratings import Rating, RatingPoint
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import rerun_names
 
@@ -69,23 +69,22 @@ def _latency_curve(profile: Profiled | None) -> Plot | None:
     return Plot(points, *titles, joined=True, limit=profile.budget_seconds)
 
 
-def _rated(rating: float, battles: int, time: datetime) -> str:
-    return f"{rating:.0f} after {battles:,} battles, at {time:%Y-%m-%d %H:%M} UTC"
+def _rated(it: Rating | RatingPoint, when: str) -> Point:
+    caption = f"{it.celo_rating:.0f}"
+    label = f"{caption} after {it.num_battles:,} battles, {when}"
+    return Point(it.num_battles, it.celo_rating, label, it.ci_low, it.ci_high, caption=caption)
 
 
-def _rating_history(gateway: GatewayState, submission: Submission) -> Plot | None:
-    points = [
-        Point(
-            e.num_battles,
-            e.celo_rating,
-            _rated(e.celo_rating, e.num_battles, e.time),
-            e.ci_low,
-            e.ci_high,
-            caption=f"{e.celo_rating:.0f}",
-        )
-        for e in gateway.details.of(submission.id).history
+def _rating_history(gateway: GatewayState, record: SubmissionRecord) -> Plot | None:
+    """The line ends at the current rating, which others' battles move too."""
+    if record.rating is None:
+        return None
+    earlier = [
+        _rated(each, f"at {each.time:%Y-%m-%d %H:%M} UTC")
+        for each in gateway.details.of(record.submission_id).history
+        if each.num_battles != record.rating.num_battles
     ]
-    return Plot(points, "Battles so far", "Rating", joined=True) if points else None
+    return Plot([*earlier, _rated(record.rating, "now")], "Battles so far", "Rating", joined=True)
 
 
 async def _show(
@@ -117,7 +116,7 @@ async def _show(
         ),
         spec=values_of(record.spec),
         curve=_latency_curve(record.performance),
-        history=_rating_history(gateway, submission),
+        history=_rating_history(gateway, record),
         **{"conversation": ChatRequest(), "problem": None, "unsent": ""} | chat,
     )
 
