@@ -1,5 +1,6 @@
 """Every module of `tests/support` is a plugin, so its fixtures serve all tests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
 for name in list(os.environ):
     if name.startswith("TILTYARD_") and not name.startswith("TILTYARD_TEST_"):
         del os.environ[name]
+
+# With torch imported, each look for cycles passes over a million objects.
+gc.set_threshold(20_000)
 
 pytest_plugins = [
     f"tests.support.{path.stem}" for path in sorted(Path(__file__).parent.glob("support/*.py"))

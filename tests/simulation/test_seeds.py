@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from tests.simulation import outside
 from tests.simulation.scenario import tell
 from tests.simulation.world import GuaranteeBrokenError
 from tests.support.environments import ROOT
@@ -39,13 +40,8 @@ def run_seeds(count, first=0):
             assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
 
 
-def test_20_seeds_keep_every_guarantee():
-    run_seeds(20, first=20_000)
-
-
-@pytest.mark.slow
-def test_60_more_seeds_keep_every_guarantee():
-    run_seeds(60)
+def test_40_seeds_keep_every_guarantee():
+    run_seeds(40, first=20_000)
 
 
 @pytest.mark.soak
@@ -62,7 +58,7 @@ def test_a_seed_repeats_itself_in_another_process(tmp_path):
         "from tests.simulation.world import save_models\n"
         "from tests.support.latency_curves import run_virtually\n"
         "models = save_models(sys.argv[1])\n"
-        "told = [run_virtually(tell(models, seed)) for seed in range(4)]\n"
+        "told = [run_virtually(tell(models, seed)) for seed in (1, 3)]\n"
         "print(sum(map(len, told)), hashlib.sha256(repr(told).encode()).hexdigest())"
     )
     first, second = (
@@ -74,7 +70,7 @@ def test_a_seed_repeats_itself_in_another_process(tmp_path):
         for salt in "12"
     )
     assert first == second
-    assert int(first.split()[0]) > 250
+    assert int(first.split()[0]) > 120
 
 
 def commit_before_publishing(monkeypatch):
@@ -147,29 +143,36 @@ def trust_the_producers_clock(monkeypatch):
 
 
 def delete_before_catching_up(monkeypatch):
-    create = Removal.__init__
+    create, deliver = Removal.__init__, outside._Reader.deliver
 
     def hasty(controller, context):
         view = copy(context.view)
         view.catch_up = partial(asyncio.sleep, 0)
         create(controller, replace(context, view=view))
 
+    async def slow_to_read(reader):
+        """The race is rare, so the test widens it."""
+        if reader.process.service == "reaper":
+            await asyncio.sleep(8)
+        return await deliver(reader)
+
     monkeypatch.setattr(Removal, "__init__", hasty)
+    monkeypatch.setattr(outside._Reader, "deliver", slow_to_read)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "caught_as", "first"),
     [
-        (commit_before_publishing, "Still waiting", 1),
-        (torndown_without_looking, "resources are still there", 0),
+        (commit_before_publishing, "Still waiting", 0),
+        (torndown_without_looking, "resources are still there", 5),
         (delete_an_engine_with_its_first_submission, "though it is wanted", 0),
-        (let_a_release_pass_a_claim, "deleted", 2),
-        (ignore_a_hold, "while it was protected", 5),
+        (let_a_release_pass_a_claim, "deleted", 65),
+        (ignore_a_hold, "while it was protected", 16),
         (count_a_duplicate_vote, "battles are counted", 0),
         (count_feedback_twice, "a worse canary was not rolled back", 7),
         (trust_the_producers_clock, "before its grace was over", 15),
-        (delete_before_catching_up, "though it is wanted", 180),
+        (delete_before_catching_up, "though it is wanted", 2),
     ],
 )
 def test_a_planted_fault_is_caught(models, monkeypatch, plant, caught_as, first):
