@@ -87,8 +87,7 @@ class Storm:
         eventually(lambda: client.promote(name, alias, **guarded), PATIENCE)
         for user in map(str, range(1000)):
             reply = eventually(partial(client.chat, alias, "Hi", user=user), PATIENCE)
-            about = {"completion_id": reply.completion_id, "id": f"{alias}-{user}"}
-            retried = int(reply.model_name == name)
+            retried, about = int(reply.model_name == name), {"completion_id": reply.completion_id}
             eventually(partial(client.feedback, "retry", retried, **about), PATIENCE)
             if (canary := eventually(partial(client.canary, alias), PATIENCE)).status != "running":
                 break
