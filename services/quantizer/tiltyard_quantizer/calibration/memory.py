@@ -1,5 +1,6 @@
 """This module keeps Python's and glibc's memory management from slowing or swelling a job."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -19,10 +20,11 @@ def importing_torch() -> Iterator[None]:
     try:
         yield
     finally:
-        if (
-            len(sys.modules) > modules
-        ):  # A later job imports nothing, and its garbage must not last.
+        # A later job imports nothing, and its garbage must not last.
+        if len(sys.modules) > modules:
             gc.freeze()
+            # Else Triton's bindings report their own objects as leaked, over many lines.
+            atexit.register(gc.unfreeze)
         if was_enabled:
             gc.enable()
 

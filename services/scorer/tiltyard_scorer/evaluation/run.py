@@ -42,9 +42,7 @@ async def evaluate(
             )
 
     transcript = await context.retry_forever(partial(read_transcript, context, evaluation))
-    log.log(
-        f"Judging {len(plan.candidates)} candidates on up to {total:,} different conversations."
-    )
+    log.log(f"Judging {len(plan.candidates)} candidates on up to {_conversations(total)}.")
     if transcript.verdicts:
         log.log(f"Resuming after {len(transcript.verdicts):,} verdicts.")
     comparisons = Comparisons(context, evaluation, judge, conversations, transcript, on_work)
@@ -69,11 +67,15 @@ async def evaluate(
     return await context.in_thread(partial(_result, evaluation, search, comparisons, total))
 
 
+def _conversations(count: int) -> str:
+    return f"{count:,} conversation{'' if count == 1 else 's'}"
+
+
 def _describe_round(search: Search, candidates: tuple[str, ...]) -> str:
     assert search.estimate
     leader = candidates[int(search.estimate.strengths.argmax())]
     state = "The order is settled" if search.settled else f"{len(search.contenders)} are contending"
-    return f"After {search.used:,} conversations, {leader} leads. {state}."
+    return f"After {_conversations(search.used)}, {leader} leads. {state}."
 
 
 def _result(
@@ -86,6 +88,7 @@ def _result(
         respondents = (comparisons.judge, *comparisons.writers.values())
         raise max(respondents, key=lambda each: each.left_out).failure()
     lengths = {name: fmean(each) for name, each in comparisons.lengths.items()}
+    lengths_differ = (search.verdicts.first_length != search.verdicts.second_length).any()
     return Evaluated(
         judge=plan.judge,
         baseline=plan.baseline,
@@ -101,5 +104,5 @@ def _result(
         replies_left_out=sum(each.left_out for each in comparisons.writers.values()),
         padded_pairs=comparisons.padded,
         position_bias=now.position_bias if search.verdicts.positioned.any() else None,
-        length_bias=now.length_bias,
+        length_bias=now.length_bias if lengths_differ else None,
     )

@@ -97,6 +97,7 @@ async def test_a_padded_copy_wins_only_the_raw_figure_and_an_exact_copy_is_free(
         result = await yard.evaluate("e2", 30, ["good-copy"], baseline="good")
         copy = by_name(result)["good-copy"]
         assert (result["judge_calls"], copy["num_verdicts"]) == (0, 30)
+        assert (result["position_bias"], result["length_bias"]) == (None, None)
         assert copy["ci_low"] < 990 < 1010 < copy["ci_high"]
 
 
