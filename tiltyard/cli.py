@@ -15,34 +15,36 @@ from tiltyard_chassis.files.disk import NO_SPACE
 COMMANDS = {
     "Run": {"demo": ["demo"], "serve": ["up", "run"]},
     "Submit and read": {
-        "plan": ["plan"],
-        "submit": ["submit", "wait"],
-        "read": ["status", "list", "logs", "usage"],
-        "checks": ["report"],
-        "engines": ["engines"],
-        "chat": ["chat"],
-        "evaluate": ["evaluate", "evaluation"],
-        "arena": ["leaderboard", "preferences", "experiment"],
+        "submissions.plan": ["plan"],
+        "submissions.submit": ["submit", "wait"],
+        "submissions.read": ["status", "list", "logs", "usage"],
+        "submissions.checks": ["report"],
+        "submissions.engines": ["engines"],
+        "submissions.chat": ["chat"],
+        "submissions.evaluate": ["evaluate", "evaluation"],
+        "submissions.arena": ["leaderboard", "preferences", "experiment"],
     },
     "Control": {
-        "control": [
+        "control.lifecycle": [
             *("deactivate", "reactivate", "protect", "release", "teardown"),
             *("retry", "rerun", "resubmit", "scale", "redeploy"),
         ],
-        "aliases": ["promote", "canary", "rollback", "aliases"],
-        "safeguards": ["pause", "resume", "void-votes"],
-        "forget": ["forget"],
+        "control.aliases": ["promote", "canary", "rollback", "aliases"],
+        "control.safeguards": ["pause", "resume", "void-votes"],
+        "control.forget": ["forget"],
     },
     "Operate": {
-        "events": ["events"],
-        "replay": ["replay"],
-        "dead_letters": ["dead-letters"],
-        "repair": ["repair"],
-        "export": ["export"],
-        "webhooks": ["webhooks"],
-        "health": ["lag", "doctor", "create-topics"],
+        "operate.events": ["events"],
+        "operate.replay": ["replay"],
+        "operate.dead_letters": ["dead-letters"],
+        "operate.repair": ["repair"],
+        "operate.export": ["export"],
+        "operate.webhooks": ["webhooks"],
+        "operate.health": ["lag", "doctor", "create-topics"],
     },
-    "Without a bus": {name: [name] for name in ("quantize", "stress", "profile", "rate", "judge")},
+    "Without a bus": {
+        f"standalone.{name}": [name] for name in ("quantize", "stress", "profile", "rate", "judge")
+    },
 }
 
 

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from tiltyard.client import Client
-from tiltyard.commands.engines import print_engines
+from tiltyard.commands.submissions.engines import print_engines
 from tiltyard.output import JsonFlag, plain, print_json
 from tiltyard.record_text import print_leaderboard, print_record, watching
 from tiltyard_chassis.errors import PermanentError

@@ -2,7 +2,7 @@ import asyncio
 
 from tests.simulation.world import open_world
 from tests.support.virtual import ok, record, submit, virtual
-from tiltyard.commands.engines import print_engines
+from tiltyard.commands.submissions.engines import print_engines
 from tiltyard.record_text import print_record
 from tiltyard_schemas import SubmissionRecord
 from tiltyard_schemas.api.engines import EngineRecord

@@ -18,7 +18,7 @@ from tests.support.installation import eventually, installation, on_kafka
 from tests.support.virtual import ok, refused, virtual
 from tiltyard import AsyncClient
 from tiltyard.commands.bus_access import in_context
-from tiltyard.commands.events import events
+from tiltyard.commands.operate.events import events
 from tiltyard.operations.copy import copy
 from tiltyard_chassis.bus import Outgoing, Partition, open_bus
 from tiltyard_chassis.bus.kafka_topics import admin_client, retention_risks

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tiltyard.commands.rate import rate_file
+from tiltyard.commands.standalone.rate import rate_file
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.files import tables
 

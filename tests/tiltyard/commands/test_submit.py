@@ -6,7 +6,7 @@ import pytest
 from tests.compatibility.snapshot import RELEASES
 from tests.compatibility.test_releases import stored_records
 from tiltyard import Client
-from tiltyard.commands.submit import submit
+from tiltyard.commands.submissions.submit import submit
 from tiltyard_chassis.errors import PermanentError
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.services.quantizer.family_checks import by_transformers
-from tiltyard.commands.quantize import quantize
+from tiltyard.commands.standalone.quantize import quantize
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.fidelity.summary import conversations_of
 from tiltyard_chassis.prompting.model_files import read_model_files

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tiltyard.commands.submit import fields_of
+from tiltyard.commands.submissions.submit import fields_of
 from tiltyard.output import JsonFlag, money, print_result
 
 if TYPE_CHECKING:

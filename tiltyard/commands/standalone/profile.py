@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import TypeAdapter
 
-from tiltyard.commands.stress import (
+from tiltyard.commands.standalone.stress import (
     DEFAULT,
     Api,
     ApiKey,

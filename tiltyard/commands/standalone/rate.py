@@ -101,7 +101,7 @@ def rate_file(
         )
     rows = _rated(counts, anchor)
     if verdicts:
-        from tiltyard.commands.rate_judged import with_judges
+        from tiltyard.commands.standalone.rate_judged import with_judges
 
         rows, judges = with_judges(rows, counts, verdicts)
         for judge in judges:

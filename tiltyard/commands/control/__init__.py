@@ -1,0 +1,1 @@
+"""These commands change what serves, and what is kept."""

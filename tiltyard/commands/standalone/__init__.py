@@ -1,0 +1,1 @@
+"""These commands need no running services."""

@@ -1,0 +1,1 @@
+"""These commands submit models, and read and compare their results."""
