@@ -11,6 +11,8 @@ BIN := .venv/bin
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile | sed 's/%   /NAME/'
 
+# Compiling only what the demo imports is much quicker than compiling all of .venv.
+demo: export PYTHONDONTWRITEBYTECODE =
 demo: venv ## Run the whole life of two real small models
 	$(BIN)/tiltyard demo $(ARGS)
 

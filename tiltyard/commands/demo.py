@@ -6,7 +6,9 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -51,7 +53,7 @@ QUESTIONS = {
     "What is frozen water called?": "ice",
 }
 RULE = "a reply that names the right answer beats one that does not; otherwise it is a tie"
-STEP_SECONDS = 1800
+STEP_SECONDS, VOTERS = 1800, 6
 
 
 def demo(
@@ -109,13 +111,9 @@ def _run_lifecycle(client: Client, *, keep: bool) -> list[SubmissionRecord]:
         with watching(client) as show:
             client.wait(ids[-1], "measured", timeout=STEP_SECONDS, on_record=show)
     _say(f"\nBattles. The votes are simulated: {RULE}.")
-    for question, answer in QUESTIONS.items():
-        battle = client.battle(question)
-        winner = simulated_vote(answer, battle.reply_a, battle.reply_b)
-        names = client.vote(battle.battle_id, winner, simulated=True)
-        _say(question)
-        for side, reply in (("model_a", battle.reply_a), ("model_b", battle.reply_b)):
-            _say(f"  {'*' if side == names.winner else ' '} {getattr(names, side)}: {reply}")
+    with ThreadPoolExecutor(VOTERS) as voters:
+        for lines in voters.map(partial(_battle, client), QUESTIONS):
+            _say(lines)
     loser = min(_wait_for_ratings(client), key=lambda each: each.celo_rating or 0).submission_id
     ids.append(_add_variation(client))
     if not keep:
@@ -124,6 +122,16 @@ def _run_lifecycle(client: Client, *, keep: bool) -> list[SubmissionRecord]:
         client.teardown(loser)
         client.wait(loser, "torndown", timeout=STEP_SECONDS)
     return [client.status(each) for each in ids]
+
+
+def _battle(client: Client, question: str) -> str:
+    """Casts a simulated vote, and returns both replies with the winner's marked."""
+    battle = client.battle(question)
+    winner = simulated_vote(QUESTIONS[question], battle.reply_a, battle.reply_b)
+    names, lines = client.vote(battle.battle_id, winner, simulated=True), [question]
+    for side, reply in (("model_a", battle.reply_a), ("model_b", battle.reply_b)):
+        lines.append(f"  {'*' if side == names.winner else ' '} {getattr(names, side)}: {reply}")
+    return "\n".join(lines)
 
 
 def _add_variation(client: Client) -> str:
