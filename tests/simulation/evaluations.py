@@ -97,7 +97,8 @@ class EvaluationTrial:
         world.check()
 
     def _check_result(self, result):
-        ranked = [each.submission_id for each in result.ratings]
+        # Two names may differ in length, which the raw rating alone does not control for.
+        ranked = [e.submission_id for e in sorted(result.ratings, key=lambda e: -e.raw_rating)]
         if any(self.world.state.get(name).spec.members for name in ranked):
             return
         if ranked != sorted(ranked, reverse=True):

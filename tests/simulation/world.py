@@ -28,7 +28,7 @@ from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.state.follower import event_at_home
 from tiltyard_gateway.app import open_app
 from tiltyard_gateway.state import open_gateway_state
-from tiltyard_schemas import ResourceRemoved, TornDown, decode
+from tiltyard_schemas import DeploymentRemoved, ResourceRemoved, TornDown, decode
 from tiltyard_schemas.fold.records import record_of
 from tiltyard_schemas.fold.state import State
 from tiltyard_scorer.safety.probes import built_in_probes
@@ -158,6 +158,9 @@ class World:
         if (event := event_at_home(self.log, message)) is None:
             return
         self.events.append(event)
+        removed = isinstance(event.data, DeploymentRemoved) and event.data.deployment
+        if removed and removed in wanted_deployments(self.state):
+            self.complain(f"{removed} is reported removed, but is wanted")
         for name in self.state.apply(event):
             if self.state.control.controls[name].teardown:
                 self._accepted.setdefault(name, self.time)

@@ -109,7 +109,8 @@ def plan_cluster(
         elif resource.id not in names:
             plan.report_engines_removed.append(resource.id)
     for owner, remains in idle.items():
-        gone = sorted(remains.deployments - present[owner.id])
+        # The older view may have had an allocation, and not yet the event that made it wanted.
+        gone = sorted(remains.deployments - present[owner.id] - wanted_names(installation, owner))
         plan.report_removed += [(name, owner) for name in gone]
         shared = [*(resource for resource, _ in remains.claims), *remains.unused]
         runs = present[owner.id] or any(isinstance(each, SharedEngine) for each in shared)
