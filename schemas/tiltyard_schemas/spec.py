@@ -2,7 +2,7 @@
 
 import re
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
 from string import Formatter as TemplateParser
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from urllib.parse import unquote
@@ -125,11 +125,17 @@ class SpecSection(Strict):
     # With a return type, the JSON Schema would describe that type, and not the fields.
     @model_serializer(mode="wrap")
     def _omit_unused_new_fields(self, write: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        written, fields = write(self), self.__pydantic_fields__
-        for name in written.keys() - self.always_written.split():
-            if getattr(self, name) == fields[name].get_default(call_default_factory=True):
+        written = write(self)
+        for name, default in _new_defaults(type(self)):
+            if name in written and getattr(self, name) == default:
                 del written[name]
         return written
+
+
+@cache
+def _new_defaults(section: type[SpecSection]) -> list[tuple[str, object]]:
+    old, fields = section.always_written.split(), section.__pydantic_fields__.items()
+    return [(n, each.get_default(call_default_factory=True)) for n, each in fields if n not in old]
 
 
 class GenerationParams(SpecSection):

@@ -20,6 +20,18 @@ tiltyard_schemas.decode = envelope.decode = lru_cache(4096)(envelope.decode)
 from tests.simulation.scenario import tell
 from tests.simulation.world import GuaranteeBrokenError, save_models
 from tests.support.latency_curves import run_virtually
+from tiltyard_chassis.inference import model_inputs
+from tiltyard_chassis.prompting.truncation import fit
+
+_fitted = {}
+
+
+def fit_once(parts, layout, limit, **options):
+    """Every model has the same tokenizer, and is asked the same few things."""
+    key = (*parts, layout.render(parts), limit, *options.values())
+    if key not in _fitted:
+        _fitted[key] = fit(parts, layout, limit, **options)
+    return _fitted[key]
 
 
 def main():
@@ -30,6 +42,7 @@ def main():
     seeds = range(arguments.first, (arguments.last or arguments.first) + 1)
     # A killed process's tasks end with errors that nobody is left to read.
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    model_inputs.fit = fit_once
     with tempfile.TemporaryDirectory() as folder:
         models = save_models(folder)
         gc.disable()
