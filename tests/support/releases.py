@@ -1,9 +1,7 @@
 """The real code of earlier releases, taken from this repository's history."""
 
-import io
 import os
 import subprocess
-import tarfile
 
 import pytest
 
@@ -25,8 +23,7 @@ def unpack_release(version, folder):
         missing(
             f"needs the commit of {version}, which a shallow clone lacks: git fetch --unshallow"
         )
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     (metadata := folder / f"tiltyard-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Name: tiltyard\nVersion: {version}\n")
     roots = [folder, *(folder / each for each in ("schemas", "chassis", "engine"))]
