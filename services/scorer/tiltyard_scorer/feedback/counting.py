@@ -45,6 +45,8 @@ class FeedbackCounter:
     async def run(self) -> None:
         """Runs until it is cancelled."""
         context, clock = self._context, self._context.clock
+        # A saved ledger whose split the view has yet to see would be dropped as long over.
+        await context.retry_forever(context.view.catch_up)
         await context.retry_forever(self._details.catch_up)
         async with in_background(context.retry_forever(self._read), self._keep_saved()):
             while True:

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+from tests.simulation.outside import _Reader
 from tests.support.traffic import (
     chat_and_report,
     complete,
@@ -22,6 +23,7 @@ from tiltyard_schemas import (
     DeadLettered,
     FeedbackGiven,
     MetricsMeasured,
+    Topic,
     UsersAssigned,
 )
 from tiltyard_schemas.completion_ids import split_key
@@ -187,6 +189,32 @@ async def test_a_restart_reads_only_what_came_after_the_saved_count(models, monk
         found = means(await measured(http, f"{CANARY}/metrics/thumb"))
         assert (sum(users for users, _ in found), {mean for _, mean in found}) == (21, {1})
         assert len(applied) == 3
+
+
+@virtual
+async def test_a_lagging_scorer_that_takes_over_keeps_the_saved_count(models, monkeypatch):
+    async with in_production(models, snapshot_records=10) as (world, http):
+        (first,) = (each for each in world.processes if each.service == "scorer")
+        world.start("scorer")
+        await asyncio.sleep(5)
+        standby, deliver, awake = world.processes[-1], _Reader.deliver, asyncio.Event()
+
+        async def lagging(reader):
+            if reader.process is standby and Topic.SUBMISSION_CREATED in reader.topics:
+                await awake.wait()
+            return await deliver(reader)
+
+        monkeypatch.setattr(_Reader, "deliver", lagging)
+        ok(await promote(http, "new", share=0.5))
+        for each in await completions(http, "prod", named(20)):
+            await feedback(http, "thumb", 1, completion_id=each["id"])
+        await asyncio.sleep(40)
+        first.kill()
+        await asyncio.sleep(15)
+        awake.set()
+        await feedback(http, "thumb", 1, completion_id=(await complete(http, "prod", "bo"))["id"])
+        found = means(await measured(http, f"{CANARY}/metrics/thumb"))
+        assert sum(users for users, _ in found) == 21
 
 
 @virtual
