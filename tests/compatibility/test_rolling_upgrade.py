@@ -32,7 +32,13 @@ print(json.dumps({name: e.model_dump(mode="json") for name, e in fold_records(ev
 """
 
 
-@pytest.mark.parametrize("bus", ["kafka, in the documented order", "embedded, in reverse"])
+@pytest.mark.parametrize(
+    "bus",
+    [
+        "kafka, in the documented order",
+        pytest.param("embedded, in reverse", marks=pytest.mark.soak),
+    ],
+)
 def test_nothing_is_dead_lettered_lost_or_wrongly_deleted(bus, earlier_release, tmp_path, request):
     kafka = bus.startswith("kafka")
     settings = on_kafka(request.getfixturevalue("kafka")) if kafka else {}

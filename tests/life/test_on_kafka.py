@@ -152,19 +152,21 @@ def test_a_profile_that_gets_sigterm_three_times_finishes_and_repeats_no_level(s
     assert sum(isinstance(each, StageInterrupted) for each in results) == 3
 
 
-def test_100_000_votes_through_two_killed_faust_workers_are_tallied_exactly(kafka, tmp_path):
+@pytest.mark.parametrize("count", [20_000, pytest.param(100_000, marks=pytest.mark.soak)])
+def test_votes_through_two_killed_faust_workers_are_tallied_exactly(kafka, tmp_path, count):
     random, names = Random(0), [f"m{number}" for number in range(12)]
     votes, battles, wins = [], Counter(), Counter()
-    for number in range(90_000):
+    for number in range(count * 9 // 10):
         a, b = random.sample(names, 2)
         winner = random.choice(["model_a", "model_b", "tie"])
         battles.update((a, b))
         wins.update({"model_a": (a, a), "model_b": (b, b), "tie": (a, b)}[winner])
         votes.append((f"b{number}", {"model_a": a, "model_b": b, "winner": winner}))
         if number % 9 == 0:
-            battle, first = random.choice(votes)
-            votes.append((battle, first | {"winner": "model_b"}))
-    assert len(votes) == 100_000
+            battle, earlier = random.choice(votes)
+            votes.append((battle, earlier | {"winner": "model_b"}))
+    assert len(votes) == count
+    first, second = count // 5, count * 3 // 5
 
     def publish(kind, topic, some):
         async def append(bus):
@@ -187,8 +189,8 @@ def test_100_000_votes_through_two_killed_faust_workers_are_tallied_exactly(kafk
             Topic.SUBMISSION_CREATED,
             [(n, {"model_repo": "o/n"}) for n in names],
         )
-        publish("BattleJudged", Topic.BATTLES, votes[:20_000])
-        for worker, some in (("scorer", votes[20_000:60_000]), ("scorer-2", votes[60_000:])):
+        publish("BattleJudged", Topic.BATTLES, votes[:first])
+        for worker, some in (("scorer", votes[first:second]), ("scorer-2", votes[second:])):
             eventually(lambda worker=worker: site.metric(worker, "tiltyard_votes_total"))
             publish("BattleJudged", Topic.BATTLES, some)
             site.kill(worker)

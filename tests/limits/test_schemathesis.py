@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.installation import installation
 
 
-def test_no_generated_request_breaks_the_gateway_or_its_contract(tmp_path):
+@pytest.mark.parametrize("examples", ["6", pytest.param("50", marks=pytest.mark.soak)])
+def test_no_generated_request_breaks_the_gateway_or_its_contract(tmp_path, examples):
     # The budget bounds the engines that generated requests can start.
     settings = {"requests_per_second": "none", "hardware": {"cpu": {"serving_gpus": 3}}}
     with installation(tmp_path / "home", **settings) as site:
@@ -30,7 +33,8 @@ def test_no_generated_request_breaks_the_gateway_or_its_contract(tmp_path):
                     "run",
                     f"{site.url}/openapi.json",
                 ),
-                *("--checks", checks, "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"),
+                *("--checks", checks, "--phases", "fuzzing", "--max-examples", examples),
+                *("--seed", "1"),
                 *("--generation-database", "none", "--suppress-health-check", "all"),
             ],
             cwd=tmp_path,

@@ -27,6 +27,9 @@ class EvaluationTrial:
 
     @property
     def evaluation(self):
+        for event in self.world.events[self.read :]:
+            fold_evaluation(self.folded, event)
+        self.read = len(self.world.events)
         return self.folded.get(NAME)
 
     @property
@@ -61,11 +64,8 @@ class EvaluationTrial:
                 await self.desk.cancel(self.operator, await self.desk.find(NAME), None)
 
     def check_step(self):
-        world, ended = self.world, self.evaluation and self.evaluation.ending
-        for event in world.events[self.read :]:
-            fold_evaluation(self.folded, event)
-        self.read = len(world.events)
-        if ended or not (evaluation := self.evaluation):
+        world, evaluation = self.world, self.evaluation
+        if not evaluation or evaluation.ending:
             return
         candidates = [world.state.get(name) for name in evaluation.submissions]
         # A replica that hangs before a deployer has seen it answer is given a start's whole time.

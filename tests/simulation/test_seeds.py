@@ -40,8 +40,8 @@ def run_seeds(count, first=0):
             assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
 
 
-def test_40_seeds_keep_every_guarantee():
-    run_seeds(40, first=20_000)
+def test_20_seeds_keep_every_guarantee():
+    run_seeds(20, first=20_000)
 
 
 @pytest.mark.soak

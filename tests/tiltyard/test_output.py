@@ -9,7 +9,8 @@ from tests.simulation.world import open_world
 from tests.support.virtual import cast, ok, record, submit, virtual
 from tiltyard import Client
 from tiltyard.client.gates import parse_gate
-from tiltyard.commands import control, evaluate, read
+from tiltyard.commands.control import lifecycle
+from tiltyard.commands.submissions import evaluate, read
 from tiltyard.record_text import print_leaderboard, print_record
 from tiltyard_schemas import Evaluated, JudgedRating, Rated, SubmissionRecord
 from tiltyard_schemas.api.arena import Standing
@@ -163,7 +164,7 @@ def test_an_evaluations_notes_state_only_what_its_result_has():
 
 def test_an_empty_result_is_a_sentence_and_not_a_table_of_nothing(monkeypatch, capsys):
     monkeypatch.setattr(Client, "_call", lambda *_, **__: [])
-    control.teardown(label=["team=red"])
+    lifecycle.teardown(label=["team=red"])
     read.usage()
     assert capsys.readouterr().out == "No submission matches.\nNothing was used in that period.\n"
 
@@ -172,7 +173,7 @@ def test_an_empty_result_is_a_sentence_and_not_a_table_of_nothing(monkeypatch, c
 def test_scale_gives_a_range_only_if_there_is_one(life, monkeypatch, capsys, low, high, words):
     scaled = life["deployed"].model_copy(update={"min_replicas": low, "max_replicas": high})
     monkeypatch.setattr(Client, "_call", lambda *_, **__: scaled.model_dump(mode="json"))
-    control.scale("loser", low, high)
+    lifecycle.scale("loser", low, high)
     assert capsys.readouterr().out == f"loser will have {words}.\n"
 
 

@@ -110,6 +110,7 @@ def assert_starts(name, planned, found):
     assert 0.98 < sequence / found["sequence_bytes"] < 1.15, name
 
 
+@pytest.mark.soak
 def test_vllm_starts_the_hardest_plans_and_not_what_sizing_avoids(tmp_path, monkeypatch):
     qwen, hybrid = (
         Planner(tmp_path, name, monkeypatch) for name in ("Qwen2.5-72B", "Nemotron-Nano-9B-v2")

@@ -199,4 +199,6 @@ def test_an_experiment_that_races_a_retirement_holds_all_its_arms_or_none(models
 
     for seed in range(40):
         race(seed)
-    assert min(outcomes[True], outcomes[False], outcomes["voided"]) > 0, outcomes
+        if seed >= 10 and len(+outcomes) == 3:
+            return
+    pytest.fail(f"Not every outcome came up: {outcomes}")

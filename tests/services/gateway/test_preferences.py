@@ -8,7 +8,7 @@ import pytest
 from tests.simulation.world import open_world
 from tests.support.chat_fixture import StubEngine, open_chat_fixture
 from tests.support.virtual import TOKENS, bearer, ok, refused, submit, virtual
-from tiltyard.commands import arena
+from tiltyard.commands.submissions import arena
 from tiltyard_chassis.state.erasures import Erasures
 from tiltyard_gateway.arena.preferences import preferences
 from tiltyard_schemas import BattleJudged, BattleOpened, SubmissionCreated

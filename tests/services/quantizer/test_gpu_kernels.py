@@ -28,7 +28,7 @@ def run_python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_interpreted_kernels_write_the_artifacts_of_the_cpu():
     assert "all match" in run_python(
         "-m", "tests.services.quantizer.gpu_checks", "cpu", TRITON_INTERPRET="1"
