@@ -283,6 +283,9 @@ async def open_kafka(
             await repair_retention(admin, settings)
     producer = AIOKafkaProducer(**client_options(settings), acks="all", enable_idempotence=True)
     async with _started(producer, settings), _consumer(settings) as offsets:
+        # Else it would learn of the topics one at a time, with a pause of 0.1 s for each.
+        offsets.assign([TopicPartition(settings.topic_prefix + topic, 0) for topic in counts])
+        offsets.pause(*offsets.assignment())
         bus = KafkaBus(settings, counts, producer, offsets)
         await bus.adopt_cutover(record=service)
         yield bus
