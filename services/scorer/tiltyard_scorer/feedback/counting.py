@@ -39,6 +39,8 @@ class FeedbackCounter:
         self._context, self._details, self.ledgers = context, details, ledgers
         self._lock, self._advanced = asyncio.Lock(), asyncio.Event()
         self._final: set[str] = set()
+        self._concluded: dict[str, MetricsMeasured] = {}
+        """These are the final figures that this counter has published, by split."""
         self._measured: dict[str, tuple[tuple[int, int], MetricsMeasured]] = {}
         """Each split's figures, with the ledger's changes and the steps that they are of."""
 
@@ -88,6 +90,7 @@ class FeedbackCounter:
 
     async def _report_all(self) -> None:
         context, ledgers = self._context, self.ledgers
+        await self._restore_final_figures()
         splits = self._open_splits()
         for gone in ledgers.by_split.keys() - {each.id for each in splits}:
             del ledgers.by_split[gone]
@@ -103,6 +106,17 @@ class FeedbackCounter:
         await self._details.catch_up()
         for split_id in (each.id for each in splits):
             await self._report(split_id, inf if split_id in over else now)
+
+    async def _restore_final_figures(self) -> None:
+        """A scorer that had lost the lead may have published over them, late."""
+        context, details = self._context, self._details
+        known = {each.id for each in context.view.state.control.splits()}
+        self._concluded = {name: each for name, each in self._concluded.items() if name in known}
+        for name, figures in self._concluded.items():
+            if not details.metrics(name).final:
+                await details.catch_up()
+                if not details.metrics(name).final:
+                    await context.publish(metrics_subject(name), figures)
 
     async def _report(self, split_id: str, now: float) -> None:
         """Publishes a split's figures if they have changed. At an infinite `now` they are final."""
@@ -146,6 +160,8 @@ class FeedbackCounter:
             update={"offset": offset, "measured_at": time, "final": final}
         )
         await context.publish_all([*events, context.event(metrics_subject(split.id), stamped)])
+        if final:
+            self._concluded[split.id] = stamped
 
     async def _guard(self, canary: Canary, measured: MetricsMeasured) -> None:
         if request := rollback_for(canary, measured):

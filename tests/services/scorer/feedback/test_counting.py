@@ -218,6 +218,21 @@ async def test_a_lagging_scorer_that_takes_over_keeps_the_saved_count(models, mo
 
 
 @virtual
+async def test_final_figures_that_a_stale_scorer_overwrites_are_restored(models):
+    async with with_a_canary(models) as (world, http):
+        path, answers = f"{CANARY}/metrics/thumb", await completions(http, "prod", named(20))
+        for some in (answers[:10], answers[10:]):
+            for each in some:
+                await feedback(http, "thumb", 1, completion_id=each["id"])
+            await measured(http, path)
+        ok(await promote(http, "new"))
+        final, stale = await measured(http, path), world.of_type(MetricsMeasured)[0]
+        assert (final["final"], stale.data.final) == (True, False)
+        await http.context.publish(stale.subject, stale.data)
+        assert await measured(http, path) == final
+
+
+@virtual
 async def test_a_producers_mistakes_are_dead_letters_and_lopsided_arms_a_warning(models):
     async with with_an_experiment(models) as (world, http):
         good = http.context.event("0" * 32, FeedbackGiven(metric="m", value=1)).as_json()
