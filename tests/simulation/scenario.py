@@ -29,11 +29,13 @@ from tiltyard_quantizer.sources.folder import FolderSource
 from tiltyard_schemas import (
     Allocated,
     BattleJudged,
+    ClaimEnded,
     DeactivationRequested,
     DeadLettered,
     DeploymentRemoved,
     FidelityMeasured,
     Paused,
+    Placed,
     ReactivationRequested,
     RecordChanged,
     ResourceRemoved,
@@ -77,7 +79,7 @@ def require(condition, complaint):
 
 def gpu_hours(events, now):
     """Sums the deployments' own time, with no regard to who shared them."""
-    held, seen, hours, claims = {}, set(), 0, Claims()
+    held, shared_since, seen, hours, claims = {}, {}, set(), 0, Claims()
 
     def end(name, time):
         nonlocal hours
@@ -91,10 +93,16 @@ def gpu_hours(events, now):
         # An allocation that comes after its engine's release starts nothing.
         if data.topic is Topic.CLAIMS and claims.apply(event) is None:
             continue
-        if isinstance(data, Allocated) and first and event.subject not in seen:
-            end(data.deployment, event.time)
+        if isinstance(data, Placed | ClaimEnded):
+            shared_since[event.subject] = max(
+                event.time, shared_since.get(event.subject, event.time)
+            )
+        elif isinstance(data, Allocated) and first and event.subject not in seen:
+            # An allocation that was slow to be published starts when its sharers last changed.
+            start = max(event.time, shared_since.get(event.subject, event.time))
+            end(data.deployment, start)
             gpus = data.gpus * (data.min_replicas + data.spare_replicas)
-            held[data.deployment] = (event.subject, event.time, gpus)
+            held[data.deployment] = (event.subject, start, gpus)
         elif isinstance(data, DeploymentRemoved) and first:
             end(data.deployment, event.time)
         elif isinstance(data, ResourceRemoved | TornDown):
