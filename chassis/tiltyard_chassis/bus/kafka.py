@@ -285,7 +285,9 @@ async def open_kafka(
     async with _started(producer, settings), _consumer(settings) as offsets:
         # Else it would learn of the topics one at a time, with a pause of 0.1 s for each.
         offsets.assign([TopicPartition(settings.topic_prefix + topic, 0) for topic in counts])
-        offsets.pause(*offsets.assignment())
+        for unread in offsets.assignment():
+            offsets.seek(unread, 0)
+            offsets.pause(unread)
         bus = KafkaBus(settings, counts, producer, offsets)
         await bus.adopt_cutover(record=service)
         yield bus
