@@ -212,7 +212,11 @@ class World:
                 and folder in (p.folder for p in each.artifact.parts)
             ):
                 self.complain(f"the {process.service} deleted the artifact of {each.id}")
-        runs = any(each.folder == folder for each in self.engines.values())
+        # A slow call can make an engine again after its release, which is left to the sweep.
+        runs = any(
+            each.folder == folder and each.created <= self._released.get(name, self.time)
+            for name, each in self.engines.items()
+        )
         if keys and runs and not self.stale_workers:
             self.complain(f"the {process.service} deleted {folder}, on which an engine runs")
         for key in keys:
