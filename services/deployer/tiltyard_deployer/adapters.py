@@ -38,15 +38,16 @@ class AdapterSupervisor:
         """Takes one step toward the wanted adapters."""
         context = self._context
         async with self._lock:
-            if self._wanted() or self._leaving() or self._loaded.anywhere:
-                # A deployer that lost the lead must not unload what its successor has loaded.
-                await context.view.catch_up()
-                wanted = list(self._wanted().values())
-                self._loaded = await context.cluster.sync_adapters(self._deployment.name, wanted)
+            # A deployer that lost the lead must not unload what its successor has loaded.
+            await context.view.catch_up()
+            wanted = list(self._wanted().values())
+            self._loaded = await context.cluster.sync_adapters(self._deployment.name, wanted)
             return self._loaded
 
     async def settled(self) -> bool:
         """Syncs, and says whether each replica has loaded or refused every wanted adapter."""
+        if not self._wanted():
+            return True
         loaded = await self.sync()
         return self._wanted().keys() <= {*loaded.everywhere, *loaded.failed}
 
@@ -70,7 +71,8 @@ class AdapterSupervisor:
         return None if reason is None else f"its adapter did not load: {reason.rstrip('.')}"
 
     async def run(self) -> None:
-        """Syncs with each health probe, and at once when a submission leaves."""
+        """Syncs with each health probe, and at once when a submission leaves. It does so even if
+        no adapter is wanted, since another deployer may have left one loaded."""
         context, due, known = self._context, 0.0, set[str]()
         with context.view.changes() as changes:
             while True:

@@ -99,3 +99,22 @@ async def test_an_adapter_that_no_longer_loads_makes_only_itself_unhealthy(model
         assert (bool(red.unhealthy), blue.unhealthy) == (True, None)
         world.refuses = lambda adapter: False
         await world.until(lambda: not red.unhealthy, 900)
+
+
+@virtual
+async def test_a_new_deployer_unloads_an_adapter_that_nobody_wants(models):
+    async with open_world(models) as world, world.gateway() as http:
+        await submit(world, http, "base", skip=["profile"])
+        (red,) = await submit_adapters(world, http, "red", skip=["profile"])
+        (engine,) = world.engines.values()
+        engine.dead = True
+        await world.until(lambda: world.state.get("base").unhealthy)
+        await world.stop("deployer")
+        # The engine came back with its adapter, and the deployer died before it could say so.
+        (engine,) = world.engines.values()
+        engine.dead, engine.replicas[0].adapters = False, {red}
+        ok(await http.post("/submissions/red/teardown"))
+        await world.until(lambda: world.state.get("red").torn_down)
+        world.start("deployer")
+        await world.until(lambda: not world.state.get("base").unhealthy)
+        await world.until(lambda: loaded(world) == [set()])
