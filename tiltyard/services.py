@@ -35,8 +35,6 @@ log = structlog.get_logger()
 
 def run_service(name: str, settings: Settings) -> None:
     configure_logs(name, settings)
-    # By default half the time of reading a long history goes to looking for cycles in it.
-    gc.set_threshold(20_000)
     # A chat turn's few words take longer to hand to the tokenizer's threads than to tokenize.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if name == "scorer":
@@ -65,6 +63,8 @@ async def _until_signalled(name: str, settings: Settings, port: socket.socket) -
 
 async def _run(name: str, settings: Settings, port: socket.socket) -> None:
     module, ready = import_module(f"tiltyard_{name}.service"), asyncio.Event()
+    # What was imported stays for good, so no collection need walk it again.
+    gc.freeze()
     is_gateway, health = name == "gateway", Health()
     if is_gateway:
         module.check_exposure(settings, port)

@@ -1,15 +1,11 @@
 """A submitter sends a spec, which refuses fields that it does not know."""
 
 import re
-from difflib import get_close_matches
-from functools import cache, lru_cache
+from functools import cache
 from string import Formatter as TemplateParser
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
-from urllib.parse import unquote
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
     StringConstraints,
@@ -21,6 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+from tiltyard_schemas.repos import is_repo_or_folder, split_repo
+from tiltyard_schemas.strict import Strict
 from tiltyard_schemas.template_arguments import TemplateArguments
 
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -65,15 +63,6 @@ ENDPOINT_DEFAULTS = ASSISTANT_DEFAULTS | {
 }
 """An endpoint's spec gets these instead. Many hosted models refuse any other sampling."""
 
-_MOST_ITEMS = 10_000
-_HUB_ADDRESS = re.compile(
-    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+(?:/[^/?#]+)?)"
-    r"(?:/(?:tree|commit)/([^?#]+?))?/?(?:[?#].*)?",
-    re.IGNORECASE,
-)
-_HUB_REPO = re.compile(r"[A-Za-z0-9_][\w.-]*(/[A-Za-z0-9_][\w.-]*)?", re.ASCII)
-_FOLDER = re.compile(r"/[^\x00]*|s3://[\w.-]+/[^?#\x00]*")
-
 
 def is_submission_id(text: str) -> bool:
     return re.fullmatch(ID_PATTERN, text) is not None
@@ -82,37 +71,6 @@ def is_submission_id(text: str) -> bool:
 def id_stem(name: str) -> str:
     """Turns a model's name into the start of an id."""
     return re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-.")[:80] or "model"
-
-
-@lru_cache(maxsize=256)
-def _unknown_field(name: str, fields: tuple[str, ...]) -> str:
-    close = get_close_matches(name.lower(), fields, n=1)
-    hint = f"did you mean '{close[0]}'?" if close else f"the fields are {', '.join(fields)}"
-    return f"unknown field {name!r}; {hint}"
-
-
-class Strict(BaseModel):
-    """This base model for user input refuses an unknown field, and suggests its likely spelling."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        protected_namespaces=(),
-        use_attribute_docstrings=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_fields(cls, data: Any) -> Any:
-        fields = cls.__pydantic_fields__
-        for name, items in data.items() if isinstance(data, dict) else ():
-            if name not in fields:
-                raise ValueError(_unknown_field(str(name)[:80], tuple(fields)))
-            # Else each of a million wrong items would get an error of its own first.
-            if isinstance(items, (list, dict)) and len(items) > _MOST_ITEMS:
-                raise ValueError(f"{name} is too long; no field takes over {_MOST_ITEMS} items")
-        return data
 
 
 class SpecSection(Strict):
@@ -318,7 +276,7 @@ class SubmissionSpec(SpecSection):
     @field_validator("model_repo")
     @classmethod
     def _repo_or_folder(cls, repo: str | None) -> str | None:
-        if repo is not None and not (_FOLDER.fullmatch(repo) or _HUB_REPO.fullmatch(repo)):
+        if repo is not None and not is_repo_or_folder(repo):
             # The value is not quoted: a pasted address may hold a token.
             raise ValueError(
                 "give a Hugging Face repo as owner/name, an absolute path, or s3://bucket/folder"
@@ -430,14 +388,3 @@ def _is_true(value: Any) -> bool:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError:
         return False
-
-
-def split_repo(text: str) -> tuple[str, str | None]:
-    """Splits `owner/name`, `owner/name@revision` or a pasted URL into a repo and a revision."""
-    text = text.strip()
-    if text.startswith(("/", "s3://")):
-        return text, None
-    if match := _HUB_ADDRESS.fullmatch(text):
-        return match[1], unquote(match[2]) if match[2] else None
-    repo, _, revision = text.partition("@")
-    return repo.rstrip("/"), revision or None

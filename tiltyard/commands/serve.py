@@ -1,5 +1,6 @@
 """`tiltyard run` starts one service, and `tiltyard up` starts all of them."""
 
+import gc
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ def run(
     until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one service, as a pod does."""
+    # By default half the time of reading a long history goes to looking for cycles in it.
+    gc.set_threshold(20_000)
     from tiltyard.services import PORTS, run_service
     from tiltyard_chassis.settings import load_settings
 

@@ -34,7 +34,7 @@ from tiltyard_quantizer.writing.restoring import (
 from tiltyard_schemas import RedeployRequested, SubmissionSpec
 from tiltyard_schemas.events.quantize import Artifact
 from tiltyard_schemas.fold.submission import Submission
-from tiltyard_schemas.spec import split_repo
+from tiltyard_schemas.repos import split_repo
 
 
 class Repaired(NamedTuple):

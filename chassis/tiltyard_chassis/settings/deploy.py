@@ -7,7 +7,8 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from pydantic_settings import NoDecode
 
 from tiltyard_chassis.settings.core import AbsolutePath, Section
-from tiltyard_schemas.spec import Profile, Strict, SubmissionId
+from tiltyard_schemas.spec import Profile, SubmissionId
+from tiltyard_schemas.strict import Strict
 
 HOUR = 3600
 

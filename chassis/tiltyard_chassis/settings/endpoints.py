@@ -16,7 +16,8 @@ from pydantic import (
 
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.settings.core import AbsolutePath, Section
-from tiltyard_schemas.spec import Name, Strict, SubmissionId
+from tiltyard_schemas.spec import Name, SubmissionId
+from tiltyard_schemas.strict import Strict
 
 CHAT_ROUTE = "/chat/completions"
 _OWN_FIELDS = {

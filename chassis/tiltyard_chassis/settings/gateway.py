@@ -6,7 +6,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validat
 
 from tiltyard_chassis.settings.core import Section
 from tiltyard_schemas.events.checks import CheckName
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 AccessRole = Literal["voter", "submitter", "operator"]
 

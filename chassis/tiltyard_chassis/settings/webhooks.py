@@ -8,7 +8,8 @@ from pydantic import Field, PositiveFloat, SecretStr, field_validator, model_val
 
 from tiltyard_chassis.settings.core import AbsolutePath, Section
 from tiltyard_schemas.events.webhooks import NoticeType
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 SECRET_PREFIX = "whsec_"
 

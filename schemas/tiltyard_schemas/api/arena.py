@@ -15,7 +15,8 @@ from tiltyard_schemas.events.ratings import EvidenceKind, RatingFlag
 from tiltyard_schemas.fold.splits import ExperimentStatus
 from tiltyard_schemas.record import Status
 from tiltyard_schemas.shown_score import ShownScore
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 _SHORT_VOTES = {"a": "model_a", "b": "model_b", "both_bad": "tie (bothbad)"}
 

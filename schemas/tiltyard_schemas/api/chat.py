@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from tiltyard_schemas.spec import Name, SpecSection, Strict
+from tiltyard_schemas.spec import Name, SpecSection
+from tiltyard_schemas.strict import Strict
 from tiltyard_schemas.template_arguments import TemplateArguments
 
 

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from tiltyard_schemas.api.chat import ShortUserId
 from tiltyard_schemas.envelope import Lenient
-from tiltyard_schemas.spec import Strict
+from tiltyard_schemas.strict import Strict
 
 MAX_USERS = 1000
 

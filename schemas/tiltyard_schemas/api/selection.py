@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.record import Status
-from tiltyard_schemas.spec import Name, Strict, SubmissionId, SubmissionType
+from tiltyard_schemas.spec import Name, SubmissionId, SubmissionType
+from tiltyard_schemas.strict import Strict
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -11,7 +11,8 @@ from tiltyard_schemas.envelope import Lenient
 from tiltyard_schemas.events.control import Direction, GuardMetric, MetricName, Reason
 from tiltyard_schemas.events.feedback import ArmFigures, MetricValue
 from tiltyard_schemas.fold.splits import CanaryStatus
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 MetricVerdict = Literal["baseline", "undecided", "higher", "lower", "better", "worse"]
 

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from tiltyard_schemas.api.chat import ChatRequest, Text, whole_characters
 from tiltyard_schemas.envelope import Lenient, Payload
-from tiltyard_schemas.spec import ID_RULE, Strict, SubmissionId
+from tiltyard_schemas.spec import ID_RULE, SubmissionId
+from tiltyard_schemas.strict import Strict
 from tiltyard_schemas.topics import Topic
 
 MAX_CANDIDATES, MAX_CONVERSATIONS, MAX_PARTS = 64, 10_000, 100

@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from tiltyard_schemas.envelope import Payload
-from tiltyard_schemas.spec import Strict, SubmissionSpec
+from tiltyard_schemas.spec import SubmissionSpec
+from tiltyard_schemas.strict import Strict
 from tiltyard_schemas.topics import Topic
 
 

@@ -23,7 +23,7 @@ from tiltyard_schemas.fold.control import Control
 from tiltyard_schemas.fold.fidelity import why_unmeasurable
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import STAGES
-from tiltyard_schemas.spec import Strict
+from tiltyard_schemas.strict import Strict
 
 MAX_LOCAL_REPLICAS = 8
 """Without a budget, this limit keeps a typing mistake from starting a thousand processes."""

@@ -166,7 +166,7 @@ def _resolve_source(source: str, revision: str | None) -> tuple[str, str | None]
     path = _expand_user(source)
     if source and (os.path.lexists(path) or source.startswith(("/", ".", "~"))):
         return str(path.absolute()), revision
-    from tiltyard_schemas.spec import split_repo
+    from tiltyard_schemas.repos import split_repo
 
     repo, pasted = split_repo(source)
     if pasted and revision not in (None, pasted):

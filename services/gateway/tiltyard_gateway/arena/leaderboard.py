@@ -18,7 +18,7 @@ from tiltyard_schemas.fold.records import ineligible_reason
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.record import model_size
 from tiltyard_schemas.shown_score import score_fields
-from tiltyard_schemas.spec import Strict
+from tiltyard_schemas.strict import Strict
 
 SortKey = Literal[
     "celo_rating",

@@ -18,7 +18,8 @@ from tiltyard_schemas import (
 )
 from tiltyard_schemas.api.reports import AliasRecord, BulkResult
 from tiltyard_schemas.api.selection import Selection
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 router = APIRouter(tags=["control"])
 

@@ -18,7 +18,7 @@ from tiltyard_schemas.events.evaluation_requests import (
     ConversationsAdded,
 )
 from tiltyard_schemas.fold.evaluations import EvaluationStatus
-from tiltyard_schemas.spec import Strict
+from tiltyard_schemas.strict import Strict
 
 router = APIRouter(prefix="/evaluations", tags=["evaluations"])
 

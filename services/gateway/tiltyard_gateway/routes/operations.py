@@ -26,7 +26,7 @@ from tiltyard_schemas.api.reports import Overview, PoolUse, Usage
 from tiltyard_schemas.api.selection import read_time
 from tiltyard_schemas.events.control import WHOLE_INSTALLATION, Reason, VoteSource
 from tiltyard_schemas.events.stages import Role
-from tiltyard_schemas.spec import Strict
+from tiltyard_schemas.strict import Strict
 
 router = APIRouter(tags=["operations"])
 

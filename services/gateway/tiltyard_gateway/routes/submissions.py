@@ -14,7 +14,8 @@ from tiltyard_schemas import SubmissionRecord, SubmissionSpec
 from tiltyard_schemas.api.batches import MAX_BATCH_SIZE
 from tiltyard_schemas.api.reports import LogLine
 from tiltyard_schemas.api.selection import Selection
-from tiltyard_schemas.spec import Strict, SubmissionId
+from tiltyard_schemas.spec import SubmissionId
+from tiltyard_schemas.strict import Strict
 
 router = APIRouter(prefix="/submissions", tags=["submissions"])
 

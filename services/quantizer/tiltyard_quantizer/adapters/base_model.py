@@ -9,7 +9,7 @@ from tiltyard_quantizer.adapters import is_adapter
 from tiltyard_quantizer.adapters.reading import Adapter
 from tiltyard_quantizer.inspection.checkpoint import ADAPTER_CONFIG, ModelCheckpoint, inspect
 from tiltyard_quantizer.sources import Source
-from tiltyard_schemas.spec import split_repo
+from tiltyard_schemas.repos import split_repo
 
 OpenModel = Callable[[str, str | None], Source]
 """This opens a repo or folder at a revision, and refuses one that the caller may not read."""

@@ -21,7 +21,8 @@ from tiltyard_quantizer.preparation import open_allowed
 from tiltyard_quantizer.sources import Source
 from tiltyard_schemas.events.quantize import Artifact
 from tiltyard_schemas.record import byte_size
-from tiltyard_schemas.spec import SubmissionSpec, split_repo
+from tiltyard_schemas.repos import split_repo
+from tiltyard_schemas.spec import SubmissionSpec
 
 _LIBRARY_BYTES = 2**29
 
