@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tiltyard_chassis.capacity.deployments import (
+    Held,
     Owner,
     Wanted,
     held_deployments,
@@ -70,10 +71,8 @@ def plan_fleet(
     allocation the cluster is known to have."""
     wanted = wanted_deployments(state)
     plan, claims = FleetPlan(stop=sorted(supervised.keys() - wanted.keys())), []
-    leaving: Counter[Pool] = Counter()
-    for name, each in wanted.items():
-        if each.held and (places := _places_leaving(each, each.held, applied.get(name))):
-            leaving[Pool.of(each.held)] += places
+    held_now = held_deployments(state)
+    leaving = _places_leaving(held_now, applied, room)
     for name, each in wanted.items():
         if name in concluding:
             continue
@@ -100,7 +99,6 @@ def plan_fleet(
         ):
             claims.append(claim)
     claims = _one_profiler_of_each_kind(state, settings, wanted, claims)
-    held_now = held_deployments(state)
     used = in_use(held_now)
     # A call that was in flight when a deployment was removed can create it again. The reaper's
     # sweep deletes such an orphan, and until then its GPUs must not be given to another.
@@ -131,12 +129,21 @@ def plan_fleet(
     return plan
 
 
-def _places_leaving(wanted: Wanted, held: Allocated, applied: int | None) -> int:
-    """A scale down frees its GPUs only once the cluster has been told of it."""
-    since = held.version - 1 if applied is None else applied
-    allocations = (period.allocation for period in wanted.owner.periods)
-    live = (e for e in allocations if e.deployment == wanted.name and e.version >= since)
-    return max((each.places for each in live), default=held.places) - held.places
+def _places_leaving(
+    held: Sequence[Held], applied: Mapping[str, int], room: MachineRoom | None
+) -> Counter[Pool]:
+    """A scale down frees its GPUs only once the cluster has been told of it. Until a deployment
+    has been looked at, the cluster may have any of its versions."""
+    leaving: Counter[Pool] = Counter()
+    for allocation, owner, _ in held:
+        name = allocation.deployment
+        if room and not room.has_admitted(name):
+            continue
+        versions = (each.allocation for each in owner.periods if each.allocation.deployment == name)
+        places = (each.places for each in versions if each.version >= applied.get(name, 0))
+        if more := max(places, default=allocation.places) - allocation.places:
+            leaving[Pool.of(allocation)] += more
+    return leaving
 
 
 def _plan_new(

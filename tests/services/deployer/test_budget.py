@@ -1,8 +1,11 @@
 import asyncio
 
+import pytest
+
 from tests.simulation.outside import MemoryCluster
 from tests.simulation.world import open_world
 from tests.support.virtual import UNSHARED, ok, record, submit, virtual
+from tiltyard_chassis.errors import TransientError
 
 ONE_GPU = {"gpu": {"gpu": "Sim", "memory_gb": 80, "serving_gpus": 1}}
 
@@ -41,3 +44,50 @@ async def test_a_repair_that_lands_after_its_teardown_still_takes_its_gpu(models
             seen.add(tuple(each.submission_id for each in serving))
         assert seen == {(), ("old",), ("new",)}
         assert (await record(http, "new"))["status"] == "deployed"
+
+
+@pytest.mark.parametrize("then", ["teardown", "another deployer"])
+@virtual
+async def test_a_scale_down_that_the_cluster_never_got_frees_no_gpu(models, monkeypatch, then):
+    apply, observe = MemoryCluster.apply, MemoryCluster.observe
+
+    async def deaf(cluster, deployment):
+        if deployment.submission_id == "old":
+            raise TransientError("The cluster does not answer.", "")
+        await apply(cluster, deployment)
+
+    async def slow(cluster, name):
+        await asyncio.sleep(2)
+        return await observe(cluster, name)
+
+    def scale(replicas):
+        body = {"min_replicas": replicas, "max_replicas": replicas}
+        return http.post("/submissions/old/scale", json=body)
+
+    def serving():
+        return sum(e.gpus for e in world.engines.values() if e.terms.role == "serving")
+
+    three = {"gpu": ONE_GPU["gpu"] | {"serving_gpus": 3}}
+    async with open_world(models, hardware=three, **UNSHARED) as world, world.gateway() as http:
+        await submit(world, http, "old", skip=["profile"])
+        ok(await scale(3))
+        await world.until(lambda: serving() == 3)
+        monkeypatch.setattr(MemoryCluster, "apply", deaf)
+        monkeypatch.setattr(MemoryCluster, "observe", slow)
+        await submit(world, http, "new", skip=["profile"], settle=False)
+        ok(await scale(2))
+        await asyncio.sleep(10)
+        if then == "teardown":
+            await world.stop("reaper")
+            ok(await http.post("/submissions/old/teardown"))
+        else:
+            ok(await http.post("/submissions/old/redeploy"))
+            await asyncio.sleep(10)
+            await world.stop("deployer")
+            world.start("deployer")
+        await asyncio.sleep(60)
+        assert serving() == 3
+
+        monkeypatch.undo()
+        world.start("reaper")
+        await world.until(lambda: world.state.get("new").serving)
