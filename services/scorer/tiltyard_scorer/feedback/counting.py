@@ -40,7 +40,7 @@ class FeedbackCounter:
         self._lock, self._advanced = asyncio.Lock(), asyncio.Event()
         self._final: set[str] = set()
         self._concluded: dict[str, MetricsMeasured] = {}
-        """These are the final figures that this counter has published, by split."""
+        """These are the final figures that this counter has published or seen, by split."""
         self._measured: dict[str, tuple[tuple[int, int], MetricsMeasured]] = {}
         """Each split's figures, with the ledger's changes and the steps that they are of."""
 
@@ -85,7 +85,10 @@ class FeedbackCounter:
     def _open_splits(self) -> list[Split]:
         """Returns the splits whose figures may still change."""
         every = [e for e in self._context.view.state.control.splits() if e.id not in self._final]
-        self._final.update(e.id for e in every if e.over and self._details.metrics(e.id).final)
+        for each in every:
+            if each.over and (figures := self._details.metrics(each.id)).final:
+                self._final.add(each.id)
+                self._concluded[each.id] = figures
         return [each for each in every if each.id not in self._final]
 
     async def _report_all(self) -> None:
@@ -128,7 +131,8 @@ class FeedbackCounter:
             published, offset = self._details.metrics(split_id), self.ledgers.offset
             ledger = self.ledgers.by_split.get(split_id)
             measured = await self._measure(split, ledger, now) if ledger else published
-        if published.offset > offset:
+        # Another scorer has counted further, or has seen the split end before this one's view has.
+        if published.offset > offset or published.final:
             return
         final = now == inf
         stamp = {"offset": published.offset, "measured_at": published.measured_at}

@@ -1,6 +1,8 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.simulation.outside import _Reader
 from tests.support.traffic import (
     chat_and_report,
@@ -218,7 +220,20 @@ async def test_a_lagging_scorer_that_takes_over_keeps_the_saved_count(models, mo
 
 
 @virtual
-async def test_final_figures_that_a_stale_scorer_overwrites_are_restored(models):
+async def test_a_scorer_that_has_not_seen_a_canary_end_leaves_its_final_figures(models):
+    async with with_a_canary(models) as (world, http):
+        await chat_and_report(http, "prod", named(20), "thumb", lambda _: 1)
+        await measured(http, f"{CANARY}/metrics/thumb")
+        last = world.of_type(MetricsMeasured)[-1]
+        # Another scorer has concluded it, and this one's view is behind.
+        await http.context.publish(last.subject, last.data.model_copy(update={"final": True}))
+        await asyncio.sleep(30)
+        assert world.of_type(MetricsMeasured)[-1].data.final
+
+
+@pytest.mark.parametrize("by_its_successor", [False, True])
+@virtual
+async def test_final_figures_that_a_stale_scorer_overwrites_are_restored(models, by_its_successor):
     async with with_a_canary(models) as (world, http):
         path, answers = f"{CANARY}/metrics/thumb", await completions(http, "prod", named(20))
         for some in (answers[:10], answers[10:]):
@@ -228,6 +243,10 @@ async def test_final_figures_that_a_stale_scorer_overwrites_are_restored(models)
         ok(await promote(http, "new"))
         final, stale = await measured(http, path), world.of_type(MetricsMeasured)[0]
         assert (final["final"], stale.data.final) == (True, False)
+        if by_its_successor:
+            await world.stop("scorer")
+            world.start("scorer")
+            await asyncio.sleep(20)
         await http.context.publish(stale.subject, stale.data)
         assert await measured(http, path) == final
 
