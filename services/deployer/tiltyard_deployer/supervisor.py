@@ -165,11 +165,11 @@ class DeploymentSupervisor:
             return observed.reason or "its deployment has failed", 0
         # A full disk or a kill can have left it with too few replicas.
         too_few = several and len(observed.replicas) < allocation.min_replicas
-        # A repair applies the allocation too.
-        if (observed.version < allocation.version or too_few) and not self._reported_unhealthy:
-            await self._startup.start(only=allocation)
-            return None, 0
         if answers or (not several and await self._healthy()):
+            # One that does not answer gets its allocation with its repair, which must not wait.
+            if (observed.version < allocation.version or too_few) and not self._reported_unhealthy:
+                await self._startup.start(only=allocation)
+                return None, 0
             return self._own_adapter_fault, 0
         if observed.phase == "starting" and not observed.replicas:
             # Kubernetes is starting it again, and a restart would only download the weights again.

@@ -103,3 +103,32 @@ async def test_a_cluster_that_cannot_show_a_removed_deployment_delays_no_other(m
         await submit(world, http, "new", settle=False)
         await asyncio.sleep(60)
         assert (await record(http, "new"))["status"] == "deployed"
+
+
+@virtual
+async def test_a_scale_does_not_hide_that_the_only_replica_has_hung(models):
+    async with open_world(models) as world, world.gateway() as http:
+        await submit(world, http, "m")
+        name = world.state.get("m").deployed().deployment
+        world.engines[name].replicas[0].hung = True
+        ok(await http.post("/submissions/m/scale", json={"min_replicas": 2, "max_replicas": 2}))
+        await asyncio.sleep(90)
+        assert [each.hung for each in world.engines[name].replicas] == [False, False]
+        ok(await http.post("/submissions/m/chat", json=HELLO))
+
+
+@virtual
+async def test_a_hang_that_ends_in_the_checks_last_round_is_not_blamed_on_the_model(models):
+    async with open_world(models) as world, world.gateway() as http:
+        await world.stop("stress")
+        await submit(world, http, "m", skip=["profile"], settle=False)
+        await world.until(lambda: world.state.get("m") and world.state.get("m").deployed())
+        await world.stop("deployer")
+        (replica,) = world.engines[world.state.get("m").deployed().deployment].replicas
+        replica.hung, before, settings = True, replica.requests, world.settings
+        world.start("stress")
+        last = before + settings.check_rounds * settings.check_requests
+        await world.until(lambda: replica.requests >= last)
+        replica.hung = False
+        await world.until(world.settled)
+        assert (await record(http, "m"))["status"] == "deployed"

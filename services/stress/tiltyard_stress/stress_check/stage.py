@@ -1,7 +1,6 @@
 """The check stage runs the stress check on a submission's serving deployment."""
 
 from contextlib import suppress
-from functools import partial
 
 from tiltyard_chassis.errors import TiltyardError, TransientError
 from tiltyard_chassis.evaluations.plans import default_baseline
@@ -20,12 +19,34 @@ from tiltyard_stress.stress_check.requests import send_check_request
 from tiltyard_stress.stress_check.rounds import run_check
 
 
+class _Requests:
+    """The first timeout is looked into at once: by the last, a hung replica may be replaced."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._looked = job, False
+        self.hang: TransientError | None = None
+
+    async def send(self, timeout: float) -> None:
+        try:
+            await send_check_request(self._job.context, self._job.submission, timeout)
+        except EngineTimeoutError:
+            if not self._looked:
+                self._looked = True
+                try:
+                    await raise_if_hung(self._job, "serving")
+                except TransientError as hang:
+                    self.hang = hang
+            raise
+
+
 async def check(job: Job) -> StressChecked | StressCheckFailed:
     context = job.context
     await _wait_for_named_models(job)
     await _load_model_files(job)
-    send = partial(send_check_request, context, job.submission)
-    rounds, error = await run_check(send, context.clock, context.settings, job.progress)
+    requests = _Requests(job)
+    rounds, error = await run_check(requests.send, context.clock, context.settings, job.progress)
+    if error and requests.hang:
+        raise requests.hang
     if error and _is_outage(error):
         raise error
     if isinstance(error, EngineTimeoutError):
