@@ -101,10 +101,12 @@ def plan_cluster(
             plan.delete_deployments.append((observed, []))
         else:
             plan.unmatched.add(observed.name)
+    # A placement that came late can keep an engine after the last claim on its artifact.
+    loaded = {engine.artifact for engine in state.claims.engines.values()}
     for resource in released:
         if isinstance(resource, SharedArtifact):
             # Another installation's folder is never deleted, whatever an event says.
-            if resource.id.startswith(f"{installation}/"):
+            if resource.id.startswith(f"{installation}/") and resource.id not in loaded:
                 plan.delete_artifacts.append((resource.id, last_users(state, resource)))
         elif resource.id not in names:
             plan.report_engines_removed.append(resource.id)
