@@ -126,6 +126,10 @@ def api_server(folder, crds):
     @cache
     def start_control_plane():
         """Starts the scheduler, and the controllers that make, roll and collect pods."""
+        # Discovery lists a CRD some time after it is served. The garbage collector reads it as it
+        # starts, and then only every 30 s.
+        whole = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
+        eventually(lambda: '"inferenceservices"' in server.http.get("/apis", headers=whole).text)
         kubeconfig = server.kubeconfig("default")
         flags = (f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0")
         controllers = "--controllers=deployment,replicaset,garbagecollector"
