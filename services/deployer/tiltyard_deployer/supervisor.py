@@ -166,7 +166,8 @@ class DeploymentSupervisor:
         # A full disk or a kill can have left it with too few replicas.
         too_few = several and len(observed.replicas) < allocation.min_replicas
         if answers or (not several and await self._healthy()):
-            # One that does not answer gets its allocation with its repair, which must not wait.
+            # Only an engine that answers is changed here: waiting for one that has hung would
+            # delay its repair, and the repair applies the new allocation too.
             if (observed.version < allocation.version or too_few) and not self._reported_unhealthy:
                 await self._startup.start(only=allocation)
                 return None, 0

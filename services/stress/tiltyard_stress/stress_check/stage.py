@@ -20,7 +20,8 @@ from tiltyard_stress.stress_check.rounds import run_check
 
 
 class _Requests:
-    """The first timeout is looked into at once: by the last, a hung replica may be replaced."""
+    """Sends the check's requests, and probes the engine at the first timeout. By the end of the
+    check, a replica that had hung may have been replaced, and the model would get the blame."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._looked = job, False
