@@ -32,7 +32,7 @@ from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.settings.endpoints import endpoint_named
 from tiltyard_chassis.settings.small import SMALL
 from tiltyard_chassis.state.named_models import named_models
-from tiltyard_deployer.allocations import allocations_for
+from tiltyard_deployer.planning.allocations import allocations_for
 from tiltyard_quantizer.adapters.normalizing import adapter_plan
 from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.inspection.checkpoint import CONFIG

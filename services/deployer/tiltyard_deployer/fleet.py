@@ -11,10 +11,10 @@ from tiltyard_chassis.runtime.controller import control
 from tiltyard_chassis.runtime.tasks import task_group
 from tiltyard_chassis.telemetry.logs import log_retry
 from tiltyard_chassis.telemetry.submission_log import note
-from tiltyard_deployer.allocations import Sized, first_allocation, held_footprint
-from tiltyard_deployer.machine_room import MachineRoom
-from tiltyard_deployer.plan import FleetPlan, plan_fleet
-from tiltyard_deployer.profile_reuse import (
+from tiltyard_deployer.planning.allocations import Sized, first_allocation, held_footprint
+from tiltyard_deployer.planning.machine_room import MachineRoom
+from tiltyard_deployer.planning.plan import FleetPlan, plan_fleet
+from tiltyard_deployer.planning.profile_reuse import (
     conditions,
     may_reuse,
     measured_like,
@@ -22,7 +22,7 @@ from tiltyard_deployer.profile_reuse import (
 )
 from tiltyard_deployer.reports import note_all, publish_allocation, publish_health
 from tiltyard_deployer.stage import conclude
-from tiltyard_deployer.supervisor import DeploymentSupervisor
+from tiltyard_deployer.supervision.supervisor import DeploymentSupervisor
 from tiltyard_schemas.events.deploy import Footprint
 from tiltyard_schemas.events.stress import Profiled
 from tiltyard_schemas.fold.claims import SharedEngine

@@ -19,7 +19,7 @@ from tiltyard_chassis.cluster import Deployment
 from tiltyard_chassis.cluster.kserve_manifest import MODEL_FOLDER, render
 from tiltyard_chassis.errors import BadInputError
 from tiltyard_chassis.settings import Settings
-from tiltyard_deployer.allocations import allocations_for
+from tiltyard_deployer.planning.allocations import allocations_for
 from tiltyard_quantizer.inspection.checkpoint import inspect
 from tiltyard_quantizer.planning import fitting
 from tiltyard_quantizer.planning.plan import make_plan

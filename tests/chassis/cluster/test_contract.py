@@ -17,7 +17,7 @@ from tiltyard_chassis.errors import TransientError
 from tiltyard_chassis.inference.engine_client import EngineClient
 from tiltyard_chassis.runtime.wiring import cluster_of, store_of
 from tiltyard_chassis.settings import Settings
-from tiltyard_deployer.probes import probe_readiness
+from tiltyard_deployer.supervision.probes import probe_readiness
 from tiltyard_schemas import Allocated
 from tiltyard_schemas.events.quantize import Artifact
 

@@ -21,7 +21,7 @@ from tests.support.vllm import vllm
 from tiltyard_chassis.errors import BadInputError, PermanentError
 from tiltyard_chassis.inference.completions import parse_whole
 from tiltyard_chassis.inference.endpoints.probes import probe_endpoint
-from tiltyard_deployer.probes import probe_readiness
+from tiltyard_deployer.supervision.probes import probe_readiness
 from tiltyard_schemas import ChatMessage, ChatRequest
 from tiltyard_stress.fidelity import answers
 from tiltyard_stress.stress_check.requests import send_check_request

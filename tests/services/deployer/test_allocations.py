@@ -2,7 +2,7 @@
 
 from tests.support.published_models import GPUS, config_of
 from tiltyard_chassis.settings import Settings
-from tiltyard_deployer.allocations import allocations_for
+from tiltyard_deployer.planning.allocations import allocations_for
 from tiltyard_schemas import SubmissionSpec
 from tiltyard_schemas.events.quantize import Artifact
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from tiltyard_chassis.cluster import ObservedReplica, ReplicaState
 from tiltyard_chassis.errors import TiltyardError, TransientError
 from tiltyard_chassis.runtime.tasks import uninterruptible
-from tiltyard_deployer.adapters import AdapterSupervisor
-from tiltyard_deployer.deployment import SupervisedDeployment
-from tiltyard_deployer.probes import MISSES, probe_readiness, repair_pause
 from tiltyard_deployer.reports import note_all
+from tiltyard_deployer.supervision.adapters import AdapterSupervisor
+from tiltyard_deployer.supervision.deployment import SupervisedDeployment
+from tiltyard_deployer.supervision.probes import MISSES, probe_readiness, repair_pause
 
 
 @dataclass

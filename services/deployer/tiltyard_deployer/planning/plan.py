@@ -18,11 +18,16 @@ from tiltyard_chassis.capacity.pools import Pool, in_use
 from tiltyard_chassis.errors import PermanentError
 from tiltyard_chassis.settings import Settings
 from tiltyard_chassis.state.named_models import pending_dependency
-from tiltyard_deployer.allocations import Sized
-from tiltyard_deployer.budget import Claim, Turn, admit, waiting_reason
-from tiltyard_deployer.changes import RolloutResult, next_allocations
-from tiltyard_deployer.machine_room import MachineRoom, Wait
-from tiltyard_deployer.profile_reuse import being_profiled, conditions, may_reuse, measured_like
+from tiltyard_deployer.planning.allocations import Sized
+from tiltyard_deployer.planning.budget import Claim, Turn, admit, waiting_reason
+from tiltyard_deployer.planning.changes import RolloutResult, next_allocations
+from tiltyard_deployer.planning.machine_room import MachineRoom, Wait
+from tiltyard_deployer.planning.profile_reuse import (
+    being_profiled,
+    conditions,
+    may_reuse,
+    measured_like,
+)
 from tiltyard_schemas.events.claims import Placed
 from tiltyard_schemas.events.deploy import Allocated, HealthChanged, Queued, Shortage
 from tiltyard_schemas.events.stress import Profiled

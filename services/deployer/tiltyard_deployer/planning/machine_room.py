@@ -9,7 +9,7 @@ from tiltyard_chassis.capacity.machine import Machine
 from tiltyard_chassis.capacity.sizing import GB, USABLE
 from tiltyard_chassis.errors import PermanentError
 from tiltyard_chassis.settings import Settings
-from tiltyard_deployer.budget import Claim, Turn
+from tiltyard_deployer.planning.budget import Claim, Turn
 from tiltyard_schemas.events.deploy import Footprint, Shortage
 from tiltyard_schemas.fold.state import State
 from tiltyard_schemas.fold.submission import Submission

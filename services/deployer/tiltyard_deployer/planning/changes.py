@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tiltyard_chassis.capacity.deployments import Wanted
 from tiltyard_chassis.settings import Settings
-from tiltyard_deployer.allocations import image_of
+from tiltyard_deployer.planning.allocations import image_of
 from tiltyard_schemas.events.deploy import Allocated, Fallback
 from tiltyard_schemas.fold.claims import SharedEngine
 from tiltyard_schemas.fold.state import State

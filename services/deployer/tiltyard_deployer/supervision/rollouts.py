@@ -5,10 +5,10 @@ from collections.abc import Callable, Coroutine
 from tiltyard_chassis.errors import PermanentError
 from tiltyard_chassis.runtime.tasks import in_background
 from tiltyard_chassis.telemetry.metrics import ALERTS
-from tiltyard_deployer.changes import RolloutResult, is_going_back
-from tiltyard_deployer.deployment import SupervisedDeployment
+from tiltyard_deployer.planning.changes import RolloutResult, is_going_back
 from tiltyard_deployer.reports import note_all
-from tiltyard_deployer.startup import Startup
+from tiltyard_deployer.supervision.deployment import SupervisedDeployment
+from tiltyard_deployer.supervision.startup import Startup
 from tiltyard_schemas.events.operations import LogLevel
 
 

@@ -4,9 +4,9 @@ from tiltyard_chassis.cluster import Observed
 from tiltyard_chassis.errors import PermanentError, TransientError
 from tiltyard_chassis.inference.errors import EngineTimeoutError
 from tiltyard_chassis.runtime.tasks import uninterruptible
-from tiltyard_deployer.adapters import AdapterSupervisor, adapter_of
-from tiltyard_deployer.deployment import SupervisedDeployment
-from tiltyard_deployer.probes import probe_readiness
+from tiltyard_deployer.supervision.adapters import AdapterSupervisor, adapter_of
+from tiltyard_deployer.supervision.deployment import SupervisedDeployment
+from tiltyard_deployer.supervision.probes import probe_readiness
 from tiltyard_schemas.events.deploy import Allocated
 from tiltyard_schemas.fold.submission import Submission
 

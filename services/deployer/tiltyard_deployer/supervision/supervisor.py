@@ -13,14 +13,14 @@ from tiltyard_chassis.runtime.context import Context
 from tiltyard_chassis.runtime.job import Job
 from tiltyard_chassis.runtime.tasks import task_group
 from tiltyard_chassis.store.integrity import DamagedArtifactError
-from tiltyard_deployer.adapters import AdapterSupervisor, adapter_of
-from tiltyard_deployer.deployment import SupervisedDeployment
-from tiltyard_deployer.probes import MISSES, repair_pause
-from tiltyard_deployer.replicas import ReplicaSupervisor
 from tiltyard_deployer.reports import note_all, publish_health
-from tiltyard_deployer.rollouts import Rollouts
 from tiltyard_deployer.stage import run_stage
-from tiltyard_deployer.startup import AllocationChangedError, EngineFailedError, Startup
+from tiltyard_deployer.supervision.adapters import AdapterSupervisor, adapter_of
+from tiltyard_deployer.supervision.deployment import SupervisedDeployment
+from tiltyard_deployer.supervision.probes import MISSES, repair_pause
+from tiltyard_deployer.supervision.replicas import ReplicaSupervisor
+from tiltyard_deployer.supervision.rollouts import Rollouts
+from tiltyard_deployer.supervision.startup import AllocationChangedError, EngineFailedError, Startup
 from tiltyard_schemas.events.deploy import Deployed, HealthChanged
 from tiltyard_schemas.fold.submission import Submission
 from tiltyard_schemas.pipeline import deploy_stage

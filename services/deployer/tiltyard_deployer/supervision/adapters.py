@@ -9,8 +9,8 @@ from tiltyard_chassis.cluster import LoadedAdapters
 from tiltyard_chassis.errors import PermanentError, TiltyardError
 from tiltyard_chassis.store.integrity import verify
 from tiltyard_chassis.telemetry.submission_log import note
-from tiltyard_deployer.deployment import SupervisedDeployment
 from tiltyard_deployer.reports import publish_health
+from tiltyard_deployer.supervision.deployment import SupervisedDeployment
 from tiltyard_schemas.events.claims import ClaimEnded
 from tiltyard_schemas.events.deploy import HealthChanged
 from tiltyard_schemas.events.quantize import Artifact
