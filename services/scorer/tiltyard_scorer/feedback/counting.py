@@ -38,9 +38,8 @@ class FeedbackCounter:
     def __init__(self, context: Context, details: RatingDetails, ledgers: Ledgers) -> None:
         self._context, self._details, self.ledgers = context, details, ledgers
         self._lock, self._advanced = asyncio.Lock(), asyncio.Event()
-        self._final: set[str] = set()
-        self._concluded: dict[str, MetricsMeasured] = {}
-        """These are the final figures that this counter has published or seen, by split."""
+        self._final: dict[str, MetricsMeasured] = {}
+        """Each split that is over has the last figures that this counter published or saw."""
         self._measured: dict[str, tuple[tuple[int, int], MetricsMeasured]] = {}
         """Each split's figures, with the ledger's changes and the steps that they are of."""
 
@@ -87,8 +86,7 @@ class FeedbackCounter:
         every = [e for e in self._context.view.state.control.splits() if e.id not in self._final]
         for each in every:
             if each.over and (figures := self._details.metrics(each.id)).final:
-                self._final.add(each.id)
-                self._concluded[each.id] = figures
+                self._final[each.id] = figures
         return [each for each in every if each.id not in self._final]
 
     async def _report_all(self) -> None:
@@ -114,9 +112,9 @@ class FeedbackCounter:
         """A scorer that had lost the lead may have published over them, late."""
         context, details = self._context, self._details
         known = {each.id for each in context.view.state.control.splits()}
-        self._concluded = {name: each for name, each in self._concluded.items() if name in known}
-        for name, figures in self._concluded.items():
-            if not details.metrics(name).final:
+        self._final = {name: each for name, each in self._final.items() if name in known}
+        for name, figures in self._final.items():
+            if figures.final and not details.metrics(name).final:
                 await details.catch_up()
                 if not details.metrics(name).final:
                     await context.publish(metrics_subject(name), figures)
@@ -137,9 +135,9 @@ class FeedbackCounter:
         final = now == inf
         stamp = {"offset": published.offset, "measured_at": published.measured_at}
         if measured.model_copy(update=stamp) != published or (final and published.users):
-            await self._publish(split, measured, offset, final=final)
+            published = await self._publish(split, measured, offset, final=final)
         if final:
-            self._final.add(split_id)
+            self._final[split_id] = published
         elif isinstance(split, Canary):
             await self._guard(split, measured)
 
@@ -153,7 +151,7 @@ class FeedbackCounter:
 
     async def _publish(
         self, split: Split, measured: MetricsMeasured, offset: int, *, final: bool
-    ) -> None:
+    ) -> MetricsMeasured:
         context, time = self._context, self._context.clock.now()
         events: list[Event[Payload]] = [
             context.event(trace_subject(split.id, metric), trace)
@@ -164,8 +162,7 @@ class FeedbackCounter:
             update={"offset": offset, "measured_at": time, "final": final}
         )
         await context.publish_all([*events, context.event(metrics_subject(split.id), stamped)])
-        if final:
-            self._concluded[split.id] = stamped
+        return stamped
 
     async def _guard(self, canary: Canary, measured: MetricsMeasured) -> None:
         if request := rollback_for(canary, measured):
