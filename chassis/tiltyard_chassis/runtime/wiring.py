@@ -99,6 +99,9 @@ async def following(context: Context) -> AsyncIterator[None]:
             data = await context.in_thread(partial(context.store.read, key_of(name)))
             context.view.restore(await open_snapshot(context.bus, data))
             del data
+            if context.service != "reaper":
+                # The view has decoded them, and only the next snapshot's writer needs the records.
+                context.view.snapshot.ratings.clear()
     context.health.consumers["view"] = lambda: context.view.positions
     watch = context.health.watch(context.bus, context.clock, context.settings.stall_seconds)
     async with in_background(context.view.run(), watch):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 
 from tiltyard_chassis.bus import Bus, Message, Partition, partition_for
 from tiltyard_chassis.state.dead_letter_index import DeadLetterIndex
@@ -45,6 +45,19 @@ class ChangeFeed:
         return ids
 
 
+@cache
+def _shared(names: frozenset[str]) -> set[str]:
+    return set(names)
+
+
+def _compact(rating: Rated) -> Rated:
+    """Half of a rating's memory is pydantic's set of its given fields. Frozen ones can share it."""
+    for each in filter(None, (rating, rating.people)):
+        names = _shared(frozenset(each.model_fields_set))
+        object.__setattr__(each, "__pydantic_fields_set__", names)
+    return rating
+
+
 class View:
     """Reading a view never blocks. Call `catch_up` before acting on what it shows."""
 
@@ -77,7 +90,7 @@ class View:
             self.state.apply(event)
         for subject, (time, value) in snapshot.ratings.items():
             if isinstance(rating := decode(value, Topic.RATINGS, time).data, Rated):
-                self.ratings[subject] = rating
+                self.ratings[subject] = _compact(rating)
         self.dead_letters = deepcopy(snapshot.dead_letters)
         self._follower.positions.update(snapshot.ends)
 
@@ -132,7 +145,7 @@ class View:
             return set()
         match event.data:
             case Rated() as rating:
-                self.ratings[subject] = rating
+                self.ratings[subject] = _compact(rating)
             case Unrated():
                 self.ratings.pop(subject, None)
             case DeadLettered() | Redriven():

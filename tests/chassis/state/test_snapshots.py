@@ -49,6 +49,22 @@ async def test_a_service_that_starts_from_a_snapshot_knows_what_one_that_read_al
             await same_answers(whole, quick)
 
 
+@virtual
+async def test_ratings_last_through_a_snapshot_that_a_restarted_reaper_extends(models):
+    async with open_world(models, snapshot_records=1) as world, world.gateway() as whole:
+        await with_history(world, whole)
+        await world.stop()
+        world.start(*SERVICES)
+        await submit(world, whole, "later")
+        await asyncio.sleep(100)
+        async with world.gateway() as quick:
+            view = quick.context.view
+            assert "later" in view.snapshot.records
+            assert view.ratings == whole.context.view.ratings
+            assert view.ratings.keys() == {"gone", "live"}
+            assert not view.snapshot.ratings
+
+
 @pytest.mark.parametrize("fault", ["deleted", "damaged", "shorter bus", "diverged bus"])
 @virtual
 async def test_a_snapshot_that_does_not_fit_is_passed_over(models, fault):

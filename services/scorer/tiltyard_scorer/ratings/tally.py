@@ -144,8 +144,9 @@ class Tally:
         tally = cls()
         tally.voidings, tally.voided = list(voidings), packed.voided
         for newer, row in packed.counts.items():
-            tally._counts[newer] = {intern(older): interned(each) for older, each in row.items()}
-        tally.changed.update(packed.counts)
+            shared = {intern(older): interned(each) for older, each in row.items()}
+            tally._counts[intern(newer)] = shared
+        tally.changed.update(tally._counts)
         tally._codes = {intern(name): code for code, name in enumerate(packed.names)}
         tally._battles = _Digests(packed.digests)
         for column, values in zip(tally._columns, packed.columns, strict=True):
