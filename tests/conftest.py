@@ -37,16 +37,32 @@ _SERVER_HELPERS = {"installation", "capped_site", "vllm", "program", "promtool"}
 _LONGEST_FILES = (
     *("test_on_kubernetes", "test_on_kafka", "test_seeds", "test_rolling_upgrade"),
     *("test_conformance", "test_in_a_browser", "test_schemathesis", "test_production"),
+    *("test_pages", "test_gpu_kernels", "test_export"),
 )
+
+
+def _servers_of(item):
+    """The servers that a test takes as fixtures, or that its parameters or its name ask for."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+    words = {str(each).partition(",")[0] for each in parameters}
+    if "kserve" in item.name:
+        words.add("kubernetes")
+    return _SERVER_FIXTURES & {*item.fixturenames, *words}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the tests that need a server, and puts long files first so that none ends the run."""
+    """Marks the tests that need a server, and arranges the tests for `--dist=loadgroup`.
+
+    A worker keeps its servers to the end, and even idle ones take CPU time. So the tests that need
+    the API server go to one worker, and the rest of those that need Kafka to another. The others
+    go by file, the long files first so that none ends the run.
+    """
     for item in items:
-        parameters = map(str, getattr(getattr(item, "callspec", None), "params", {}).values())
-        needs = _SERVER_FIXTURES & {*item.fixturenames, *parameters}
-        if needs or _SERVER_HELPERS & vars(item.module).keys() or "kserve" in item.name:
+        needs = _servers_of(item)
+        if needs or _SERVER_HELPERS & vars(item.module).keys():
             item.add_marker("server")
+        heavy = (name for name in ("kubernetes", "kafka") if name in needs)
+        item.add_marker(pytest.mark.xdist_group(next(heavy, item.module.__name__)))
     order = {name: rank for rank, name in enumerate(_LONGEST_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))

@@ -9,6 +9,8 @@ from tests.support.environments import TOOLS
 from tests.support.needs import missing
 
 AXE = "axe-core@4.11.0"
+# Whole Chromium spends a second on each new window's toolbars, even when it is headless.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -16,9 +18,9 @@ OFFLINE = ["--disable-background-networking", "--disable-component-update", "--d
 def browser():
     from playwright.sync_api import sync_playwright
 
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    path = next(filter(None, map(shutil.which, PROGRAMS)), None)
     if path is None:
-        missing("needs Chromium on PATH; on Debian, the package chromium")
+        missing("needs Chromium on PATH; on Debian, the package chromium-headless-shell")
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=path, args=OFFLINE)
         yield opened
