@@ -37,6 +37,19 @@ class Cursor:
         mine[:] = theirs
 
 
+class _Range:
+    """Reads on from one tensor to the next. No single buffer may span two."""
+
+    def __init__(self, tensors_at, position):
+        self.tensors_at, self.position = tensors_at, position
+
+    def fill(self, buffer):
+        if self.position in self.tensors_at:
+            self.cursor = Cursor(self.tensors_at[self.position])
+        self.cursor.fill(buffer)
+        self.position += len(buffer)
+
+
 class MemoryModel:
     """It is its own source, with one file."""
 
@@ -57,8 +70,7 @@ class MemoryModel:
         self.checkpoint = ModelCheckpoint(self, self.config, tensors, _tokenizer_files(vocabulary))
 
     def open(self, file, start, stop):
-        assert stop - start <= self._at[start].nbytes, "only one tensor is read at a time"
-        return nullcontext(Cursor(self._at[start]))
+        return nullcontext(_Range(self._at, start))
 
     def sequences(self, tokens, seed):
         """Tokens are drawn by Zipf's law."""

@@ -39,6 +39,7 @@ class _Handler(BaseHTTPRequestHandler):
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         size = path.stat().st_size
         stop = min(last + 1, size)
+        hub.ranges.add((path.name, start, stop))
         fault = hub.faults.pop(0) if hub.faults and start else None
         if isinstance(fault, int):
             return self.answer(fault, Retry_After=0)
@@ -68,7 +69,7 @@ def local_hub(folder, token=None, faults=(), bytes_per_second=None, repos=()):
     with _Hub(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.token, hub.faults, hub.paths = Path(folder), token, list(faults), []
         hub.rate, hub.free_at, hub.lock = bytes_per_second, 0, threading.Lock()
-        hub.url, hub.repos = f"http://127.0.0.1:{hub.server_port}", dict(repos)
+        hub.url, hub.repos, hub.ranges = f"http://127.0.0.1:{hub.server_port}", dict(repos), set()
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub

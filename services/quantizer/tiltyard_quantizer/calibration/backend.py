@@ -32,6 +32,7 @@ from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.planning.plan import Plan, Step, layer_of
 from tiltyard_quantizer.planning.profiles import SMOOTHED, Scheme, plain_profile
 from tiltyard_quantizer.sources import ByteReader
+from tiltyard_quantizer.sources.runs import RunReader
 
 _ALL_DTYPES = DTYPES | {
     "F64": torch.float64,
@@ -142,7 +143,8 @@ class CalibratedBackend:
             model.load(index, list(steps), lambda tensor: self._restore(steps[tensor]))
             pass_through(model, index, self._batches, self._check_stop)
         else:
-            views = model.load(index, list(steps), self._read)
+            with RunReader(self._plan.checkpoint.source, steps) as runs:
+                views = model.load(index, list(steps), lambda t: self._read_from(runs.at(t), t))
             if self._smoother:
                 kept = {
                     t: views[t.name] for t in steps if t.name in views and not steps[t].quantizes
@@ -156,11 +158,14 @@ class CalibratedBackend:
         model.layers[index].to("meta")
 
     def _read(self, tensor: Tensor) -> torch.Tensor:
-        data = torch.empty(tensor.stop - tensor.start, dtype=torch.uint8)
         with self._plan.checkpoint.source.open(tensor.file, tensor.start, tensor.stop) as reader:
-            for block in data.split(_READ_BYTES):
-                reader.fill(block.numpy().data)
-                self._check_stop()
+            return self._read_from(reader, tensor)
+
+    def _read_from(self, reader: ByteReader, tensor: Tensor) -> torch.Tensor:
+        data = torch.empty(tensor.stop - tensor.start, dtype=torch.uint8)
+        for block in data.split(_READ_BYTES):
+            reader.fill(block.numpy().data)
+            self._check_stop()
         values = data.view(_ALL_DTYPES[tensor.dtype])
         if tensor.transposed:
             columns, first = tensor.transposed

@@ -81,7 +81,7 @@ class LayeredModel:
 
     def load(self, index: int, tensors: list[Tensor], read: Read) -> dict[str, torch.Tensor]:
         """Loads a layer. Returns views of its weights, by their names in the checkpoint."""
-        layer, prefix = self.layers[index], f"{self._prefix}{self._path}.{index}."
+        layer, prefix = self.layers[index], self._layer_prefix(index)
         self._materialize(layer)
         state, views, filled = layer.state_dict(), {}, set()
         for tensor in tensors:
@@ -96,6 +96,9 @@ class LayeredModel:
             prefix + name for name, _ in layer.named_parameters() if name not in filled
         )
         return views
+
+    def _layer_prefix(self, index: int) -> str:
+        return f"{self._prefix}{self._path}.{index}."
 
     def _transposes(self, tensor: Tensor) -> bool:
         """Tells whether transformers holds a matrix as [in, out], as its checkpoint did."""

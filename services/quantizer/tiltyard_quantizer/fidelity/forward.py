@@ -158,9 +158,11 @@ class _StreamedModel(LayeredModel):
     def _load_layer(self, index: int, layer: nn.Module, _: Any) -> None:
         def read(tensor: Tensor) -> torch.Tensor:
             self._report()
-            return self._weights.read(self._stored[tensor.name])
+            return read_stored(self._stored[tensor.name])
 
-        views = self.load(index, self._renamed, read)
+        own = [each for each in self._renamed if each.name.startswith(self._layer_prefix(index))]
+        with self._weights.reading(own) as read_stored:
+            views = self.load(index, own, read)
         filled = {view.untyped_storage().data_ptr() for view in views.values()}
         for key, value in layer.state_dict().items():
             if value.untyped_storage().data_ptr() not in filled:

@@ -1,7 +1,8 @@
 """This module reads an artifact's weights as an engine serves them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -36,6 +37,10 @@ class ServedWeights(Weights):
             return super().read(self._written[tensor.name])
         values = torch.from_numpy(self._values[tensor.name])
         return values.T if self._conv1d else values
+
+    @contextmanager
+    def reading(self, tensors: Iterable[Tensor]) -> Iterator[Callable[[Tensor], torch.Tensor]]:
+        yield self.read
 
     def row_blocks(self, tensor: Tensor, rows: int) -> Iterator[tuple[int, torch.Tensor]]:
         return super().row_blocks(self._written[tensor.name]._replace(shape=tensor.shape), rows)

@@ -1,12 +1,14 @@
 """This module reads a checkpoint's tensors for torch, straight from its source."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from tiltyard_quantizer.inspection.configs import Config
 from tiltyard_quantizer.inspection.headers import Tensor
 from tiltyard_quantizer.sources import ByteReader, Source
+from tiltyard_quantizer.sources.runs import RunReader
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -27,6 +29,12 @@ class Weights:
     def read(self, tensor: Tensor) -> torch.Tensor:
         with self.source.open(tensor.file, tensor.start, tensor.stop) as reader:
             return _next_values(reader, tensor)
+
+    @contextmanager
+    def reading(self, tensors: Iterable[Tensor]) -> Iterator[Callable[[Tensor], torch.Tensor]]:
+        """Yields a `read` for these tensors that takes fewer requests."""
+        with RunReader(self.source, tensors) as runs:
+            yield lambda tensor: _next_values(runs.at(tensor), tensor)
 
     def row_blocks(self, tensor: Tensor, rows: int) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields a matrix in blocks of rows, each with the number of its first row."""
