@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.services.quantizer.divergence import tensors_of
 from tests.services.quantizer.family_checks import by_the_engine, by_transformers, distance, logits
 from tests.services.quantizer.running import plan_of, quantized
-from tests.services.quantizer.tiny_families import FAMILIES, save_tiny
+from tests.services.quantizer.tiny_families import FAMILIES, NOT_MADE, save_tiny
 from tests.support.damage import zero_part_of_a_shard
 from tiltyard_chassis.capacity.hardware import hardware_named
 from tiltyard_chassis.capacity.lora import why_no_adapters
@@ -218,7 +218,7 @@ def test_smoothing_lessens_the_error_of_8_bit_activations(tmp_path):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [each for each in FAMILIES if each not in NOT_MADE])
 def test_smoothing_keeps_each_familys_output_or_is_refused(tmp_path, kind):
     source = with_outliers(tmp_path / "source", kind)
     try:

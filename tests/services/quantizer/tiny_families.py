@@ -27,6 +27,8 @@ FAMILIES = """
     qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
     qwen4_exp qwen4_exp_text seed_oss smollm3 stablelm starcoder2 vaultgemma zamba2
 """.split()  # noqa: SIM905
+# transformers needs timm to make this family's vision tower. `gemma3n_text` is the rest of it.
+NOT_MADE = {"gemma3n"}
 VISION_FAMILIES = ["llava", "mistral3", "qwen2_5_vl", "qwen3_vl_moe"]
 LAYERS, VOCABULARY = 4, 384
 TOKENS = torch.arange(5, 29).view(1, -1)

@@ -9,7 +9,7 @@ import torch
 
 from tests.services.quantizer.family_checks import by_the_engine, by_transformers
 from tests.services.quantizer.running import plan_of, quantized
-from tests.services.quantizer.tiny_families import FAMILIES, VISION_FAMILIES, save_tiny
+from tests.services.quantizer.tiny_families import FAMILIES, NOT_MADE, VISION_FAMILIES, save_tiny
 from tests.support.adapters import load_with_peft, plain_adapter
 from tiltyard_chassis.capacity.machine import Memory
 from tiltyard_chassis.errors import StoppedError
@@ -27,9 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SEQUENCES = [list(range(5, 29)), list(range(380, 370, -1))]
 # These scale or cap their logits, tie their head, have experts, or hold a vision tower.
 CHOSEN = ["gemma2", "cohere", "gpt2", "mixtral", "mistral3"]
-UNSUPPORTED = {"deepseek_v4"}
-# transformers needs timm to make this family's vision tower. `gemma3n_text` is the rest of it.
-NOT_MADE = {"gemma3n"}
+UNSUPPORTED = {"deepseek_v4", "hrm_text", "hy_v4", "kimi_linear", "longcat_flash", "olmo_hybrid"}
 
 
 @pytest.fixture(autouse=True)
