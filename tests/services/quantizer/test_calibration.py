@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.services.quantizer.divergence import tensors_of
 from tests.services.quantizer.family_checks import by_the_engine, by_transformers, distance, logits
 from tests.services.quantizer.running import plan_of, quantized
-from tests.services.quantizer.tiny_families import FAMILIES, NOT_MADE, save_tiny
+from tests.services.quantizer.tiny_families import FAMILIES, NOT_MADE, TOKENS, save_tiny
 from tests.support.damage import zero_part_of_a_shard
 from tiltyard_chassis.capacity.hardware import hardware_named
 from tiltyard_chassis.capacity.lora import why_no_adapters
@@ -23,10 +23,14 @@ from tiltyard_chassis.store.folder import FolderStore
 from tiltyard_quantizer.calibration import gptq, hessians
 from tiltyard_quantizer.calibration.folds import Fold
 from tiltyard_quantizer.calibration.hessians import Inputs
+from tiltyard_quantizer.calibration.layers import LayeredModel, language_config
 from tiltyard_quantizer.calibration.smoothing import _heeding_first_tokens
 from tiltyard_quantizer.calibration.text import calibration_for
 from tiltyard_quantizer.calibration.tokens import packed_rows
+from tiltyard_quantizer.fidelity.weights import Weights
+from tiltyard_quantizer.inspection.checkpoint import inspect
 from tiltyard_quantizer.planning.profiles import Scheme
+from tiltyard_quantizer.sources.folder import FolderSource
 from tiltyard_quantizer.writing.artifact import RunOptions, quantize
 from tiltyard_quantizer.writing.restoring import restore
 
@@ -248,3 +252,15 @@ def test_a_long_first_tokens_one_channel_is_divided_further(peak, factor):
     sample[:, 0, 5] = peak
     expected = torch.ones(128).index_fill(0, torch.tensor(5), factor)
     assert _heeding_first_tokens(Fold("norm", (), 128), sample, torch.ones(128)).equal(expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "falcon_h1"])
+def test_a_layer_run_alone_has_the_buffers_of_the_whole_model(tmp_path, kind):
+    checkpoint = inspect(FolderSource(save_tiny(tmp_path, kind)))
+    read = Weights(checkpoint.source, checkpoint.config, checkpoint.tensors).read
+    model = LayeredModel(language_config(checkpoint.config), "cpu")
+    with torch.no_grad():
+        expected = by_transformers(tmp_path)(TOKENS, output_hidden_states=True).hidden_states[1]
+        model.embed(checkpoint.tensors, "model.layers.0.", read, TOKENS.tolist())
+        model.load(0, checkpoint.tensors, read)
+        torch.testing.assert_close(model.run_batch(0, 0), expected)

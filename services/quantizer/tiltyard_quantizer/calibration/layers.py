@@ -78,6 +78,8 @@ class LayeredModel:
         for recorder in recorders:
             recorder.calls.clear()
         self._model.to("meta")
+        for index, layer in enumerate(self.layers):
+            self._stack[index] = layer
 
     def load(self, index: int, tensors: list[Tensor], read: Read) -> dict[str, torch.Tensor]:
         """Loads a layer. Returns views of its weights, by their names in the checkpoint."""
@@ -140,11 +142,17 @@ class LayeredModel:
         self.layers[index].to("meta")
 
     def _materialize(self, module: nn.Module) -> None:
+        """A buffer that nothing computes is left as NaN, so that it cannot pass for a result."""
         module.to_empty(device=self._device)
+        buffers = [each.fill_(torch.nan) for each in module.buffers() if each.is_floating_point()]
         for part in module.modules():
             # Rotary frequencies and the like are computed, and are in no checkpoint.
             if next(part.buffers(recurse=False), None) is not None:
                 self._model._init_weights(part)
+        # Falcon-H1 fills its layers' buffers from the top.
+        bare = next(self._model.parameters(recurse=False), None) is None
+        if bare and module is not self._model and any(each.isnan().any() for each in buffers):
+            self._model._init_weights(self._model)
 
 
 class _StopForward(Exception):

@@ -103,18 +103,6 @@ class _StreamedModel(LayeredModel):
 
         return {loaded(tensor.name): tensor for tensor in tensors}
 
-    def _materialize(self, module: nn.Module) -> None:
-        """A buffer that nothing computes is left as NaN, so that it cannot pass for a result."""
-        module.to_empty(device=self._device)
-        buffers = [each.fill_(torch.nan) for each in module.buffers() if each.is_floating_point()]
-        for part in module.modules():
-            if next(part.buffers(recurse=False), None) is not None:
-                self._model._init_weights(part)
-        # Falcon-H1 fills its layers' buffers from the top.
-        bare = next(self._model.parameters(recurse=False), None) is None
-        if bare and module is not self._model and any(each.isnan().any() for each in buffers):
-            self._model._init_weights(self._model)
-
     def outputs(self, sequences: list[list[int]]) -> Any:
         """Returns the model's output, with a hidden state for each token that has a next one."""
         lengths = torch.tensor([len(each) - 1 for each in sequences], device=self._device)
